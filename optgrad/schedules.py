@@ -1,0 +1,155 @@
+"""Schedules. Each is a function of the step, and also the learning-rate stage of a chain.
+
+Steps count from 0 and the end value holds past the end. Every argument may be traced.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optgrad.transforms.hyperparameters import MAX_STEPS, Number, is_concrete, tick
+from optgrad.transforms.rate import RateState, rate_rule
+from optgrad.transforms.stage import Role, Stage, stage
+
+_schedule = stage(Role.RATE)
+
+
+class Schedule(Stage):
+    """Called with a step, returns its value there. In a chain, multiplies by minus that value.
+
+    >>> import optgrad as og
+    >>> float(og.linear_decay(1.0, total_steps=4)(1))
+    0.75
+    """
+
+    formula: Callable[[jax.Array], Any]
+
+    @classmethod
+    def from_formula(cls, formula: Callable[[jax.Array], Any]) -> Self:
+        """Make a schedule from a function of the step."""
+        init, scale = Stage.of(*rate_rule(formula, -1))
+
+        def update(updates: Any, state: Any = None, params: Any = None, **extra_args: Any) -> Any:
+            # `optax.inject_hyperparams` takes this for its own kind of stateful schedule, and
+            # calls init(), self(state) and update(state).
+            if isinstance(updates, RateState):
+                return RateState(tick(updates.step), made(updates))
+            return scale(updates, state, params, **extra_args)
+
+        made = cls(init, update)
+        made.formula = formula
+        made.roles = ((Role.RATE, "schedule"),)
+        return made
+
+    def __call__(self, step: Any, **_: Any) -> jax.Array:
+        if isinstance(step, RateState):
+            step = step.step
+        if not isinstance(step, jax.Array) and np.max(step, initial=0) > MAX_STEPS:
+            step = np.asarray(step, float)
+        return jnp.asarray(self.formula(jnp.asarray(step)), jnp.result_type(float))
+
+
+def _float(x: Any) -> jax.Array:
+    return jnp.asarray(x, jnp.result_type(float))
+
+
+def _progress(t: jax.Array, length: Number) -> jax.Array:
+    """How far t is through `length` steps, from 0 to 1. A length of 0 is over after step 0."""
+    return jnp.minimum(_float(t) / jnp.where(length > 0, _float(length), 1), 1)
+
+
+def _between(start: Any, end: Any, share: jax.Array) -> jax.Array:
+    return _float(start) * (1 - share) + _float(end) * share
+
+
+@_schedule
+def constant(value: Number) -> Schedule:
+    """`value` at every step."""
+    return Schedule.from_formula(lambda t: jnp.full(t.shape, _float(value)))
+
+
+@_schedule
+def step_decay(init: Number, every: Number, factor: Number = 0.5) -> Schedule:
+    """init·factor^⌊t / every⌋."""
+    return Schedule.from_formula(lambda t: init * _float(factor) ** _float(t // every))
+
+
+@_schedule
+def milestone_decay(
+    init: Number, milestones: Sequence[Number] | jax.Array, factor: Number = 0.1
+) -> Schedule:
+    """init·factor^(the number of milestones ≤ t)."""
+
+    def formula(t: jax.Array) -> Any:
+        passed = sum((_float(t >= milestone) for milestone in milestones), _float(0 * t))
+        return init * _float(factor) ** passed
+
+    return Schedule.from_formula(formula)
+
+
+@_schedule
+def exp_decay(init: Number, rate: Number) -> Schedule:
+    """init·exp(−rate·t)."""
+    return Schedule.from_formula(lambda t: init * jnp.exp(-rate * _float(t)))
+
+
+@_schedule
+def inverse_time_decay(init: Number, rate: Number) -> Schedule:
+    """init / (1 + rate·t)."""
+    return Schedule.from_formula(lambda t: init / (1 + rate * _float(t)))
+
+
+@_schedule
+def inverse_sqrt_decay(init: Number) -> Schedule:
+    """init / √(t + 1)."""
+    return Schedule.from_formula(lambda t: init / jnp.sqrt(_float(t) + 1))
+
+
+@_schedule
+def linear_decay(init: Number, total_steps: Number, end: Number = 0.0) -> Schedule:
+    """A straight line from `init` at step 0 to `end` at `total_steps`."""
+    return Schedule.from_formula(lambda t: _between(init, end, _progress(t, total_steps)))
+
+
+@_schedule
+def cosine_decay(init: Number, total_steps: Number, end: Number = 0.0) -> Schedule:
+    """end + (init − end)·(1 + cos(πt / total_steps)) / 2."""
+    return Schedule.from_formula(
+        lambda t: _between(end, init, (1 + jnp.cos(jnp.pi * _progress(t, total_steps))) / 2)
+    )
+
+
+@_schedule
+def with_warmup(
+    schedule: Callable[[Any], Any], warmup_steps: Number, init: Number = 0.0
+) -> Schedule:
+    """A straight line from `init` to schedule(0), then schedule(t − warmup_steps)."""
+
+    def formula(t: jax.Array) -> jax.Array:
+        # During the warmup this is schedule(0).
+        value = schedule(jnp.maximum(t - warmup_steps, 0))
+        return jnp.where(t < warmup_steps, _between(init, value, _progress(t, warmup_steps)), value)
+
+    return Schedule.from_formula(formula)
+
+
+@_schedule
+def warmup_cosine(
+    peak: Number, warmup_steps: Number, total_steps: Number, init: Number = 0.0, end: Number = 0.0
+) -> Schedule:
+    """A warmup from `init` to `peak`, then a cosine to `end`. `total_steps` includes the warmup."""
+    if is_concrete(warmup_steps, total_steps) and np.any(np.greater(warmup_steps, total_steps)):
+        raise ValueError(
+            f"warmup_steps={warmup_steps} is out of range: it must be at most "
+            f"total_steps={total_steps}, which includes the warmup."
+        )
+    return with_warmup(cosine_decay(peak, total_steps - warmup_steps, end), warmup_steps, init)
+
+
+@_schedule
+def per_epoch(schedule: Callable[[Any], Any], steps_per_epoch: Number) -> Schedule:
+    """schedule(⌊t / steps_per_epoch⌋): the schedule's steps become epochs."""
+    return Schedule.from_formula(lambda t: schedule(t // steps_per_epoch))

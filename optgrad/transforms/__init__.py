@@ -1,0 +1,1 @@
+"""Stages and the combinators that join them."""

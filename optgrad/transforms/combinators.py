@@ -1,0 +1,137 @@
+"""Stages made of other stages: in series, or side by side."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optgrad.transforms.hyperparameters import (
+    Count,
+    Hyperparameter,
+    Number,
+    complement,
+    start_count,
+    tick,
+    value_at,
+)
+from optgrad.transforms.leaves import Tree, leafwise, root, squared_magnitude
+from optgrad.transforms.stage import Role, Stage, stage
+
+_AFTER_THE_RATE = {
+    Role.RATE: "each flips the sign, so together they would climb the loss. Keep one; to schedule "
+    "an optimizer, pass the schedule as its learning_rate",
+    Role.PENALTY: "there it would grow the weights. Move it before the learning-rate stage",
+    Role.NORMALIZER: "there it would cancel the rate. Move it before the learning-rate stage",
+}
+
+
+def _check_order(roles: tuple[tuple[Role, str], ...]) -> None:
+    rate = None
+    for role, name in roles:
+        if rate and role in _AFTER_THE_RATE:
+            raise ValueError(
+                f"{name} comes after the learning-rate stage {rate}: {_AFTER_THE_RATE[role]}."
+            )
+        if role is Role.RATE:
+            rate = name
+
+
+def _checked_stage(candidate: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(candidate, "init") and hasattr(candidate, "update")):
+        raise TypeError(
+            f"Expected a stage, but got {getattr(candidate, '__name__', candidate)!r}. Call a "
+            "stage's function to make one, and wrap a rate in scale_by_learning_rate(...)."
+        )
+    return optax.with_extra_args_support(candidate)
+
+
+def chain(*stages: optax.GradientTransformation) -> Stage:
+    """Apply the stages in order. They may be ours or Optax's.
+
+    Unlike `optax.chain`, this refuses an order of our stages that cannot descend, such as weight
+    decay after the learning rate, and computes in at least float32 from end to end.
+
+    >>> import optgrad as og
+    >>> og.chain(og.scale_by_momentum(0.9), og.cosine_decay(0.1, 100))
+    chain(scale_by_momentum(decay=0.9), cosine_decay(init=0.1, total_steps=100, end=0.0))
+    """
+    made = Stage.of(*optax.chain(*map(_checked_stage, stages or [optax.identity()])))
+    made.name, made.arguments = "chain", {"stages": stages}
+    made.roles = tuple(role for each in stages for role in getattr(each, "roles", ()))
+    _check_order(made.roles)
+    return made
+
+
+class BranchesState(NamedTuple):
+    """The states of two stages that are fed the same gradient."""
+
+    step: Count
+    first: optax.OptState
+    second: optax.OptState
+
+
+def _side_by_side(
+    formula: Callable[..., jax.Array],
+    first: optax.GradientTransformation,
+    second: optax.GradientTransformation,
+    *hyperparameters: Hyperparameter,
+) -> Stage:
+    """Feed g to both stages and return formula(first's output, second's, *hyperparameters)."""
+    first, second = _checked_stage(first), _checked_stage(second)
+
+    def init(params: Tree) -> BranchesState:
+        return BranchesState(start_count(*hyperparameters), first.init(params), second.init(params))
+
+    def update(
+        g: Tree, state: BranchesState, params: Tree, **extra_args: Any
+    ) -> tuple[Tree, BranchesState]:
+        a, first_state = first.update(g, state.first, params, **extra_args)
+        b, second_state = second.update(g, state.second, params, **extra_args)
+        values = [value_at(each, state.step) for each in hyperparameters]
+        result = leafwise(lambda x, y: formula(x, y, *values), a, b)
+        return result, BranchesState(tick(state.step), first_state, second_state)
+
+    return Stage.of(init, update)
+
+
+@stage(Role.NORMALIZER)
+def divide_by_root(
+    numerator: optax.GradientTransformation,
+    denominator: optax.GradientTransformation,
+    eps: Hyperparameter = 1e-8,
+    *,
+    eps_root: Hyperparameter = 0.0,
+) -> Stage:
+    """Feed g to both stages and return n / (√(d + eps_root) + eps) of their outputs n and d.
+
+    The result and its derivatives stay finite where g is 0, even with eps = 0.
+    """
+
+    def formula(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.Array:
+        divisor = root(d.real + eps_root) + eps
+        return n / jnp.where(divisor == 0, 1, divisor).astype(n.dtype)
+
+    return _side_by_side(formula, numerator, denominator, eps, eps_root)
+
+
+@stage()
+def mix(
+    first: optax.GradientTransformation,
+    second: optax.GradientTransformation,
+    decay: Hyperparameter,
+) -> Stage:
+    """Feed g to both stages and return decay·first + (1 − decay)·second."""
+    return _side_by_side(lambda x, y, b: b * x + complement(b) * y, first, second, decay)
+
+
+@stage()
+def variance(mean: optax.GradientTransformation, square: optax.GradientTransformation) -> Stage:
+    """Feed g to both stages and return square − |mean|², which rounding never takes below 0."""
+
+    def formula(m: jax.Array, v: jax.Array) -> jax.Array:
+        # An overflowed square has no usable difference: inf − inf is NaN.
+        return jnp.where(jnp.isinf(v), v, jnp.maximum(v - squared_magnitude(m), 0))
+
+    return _side_by_side(formula, mean, square)

@@ -1,0 +1,122 @@
+"""What a hyperparameter may be, which values make sense, and its value at a step."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+Number: TypeAlias = float | jax.Array
+Hyperparameter: TypeAlias = Number | Callable[[Any], Any]
+Count: TypeAlias = jax.Array | None
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_STEPS = 2**31 - 1
+
+
+class Range(NamedTuple):
+    """The values that an argument may take."""
+
+    text: str
+    holds: Callable[[Any], Any]
+    schedulable: bool = True
+
+
+_DECAY = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
+_SIZE = Range("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+_LEVEL = _SIZE._replace(schedulable=False)
+_POSITIVE = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf), False)
+_STEPS = Range(
+    f"from 0 to {MAX_STEPS:,}, the limit of the step counter",
+    lambda x: (x >= 0) & (x <= MAX_STEPS),
+    False,
+)
+_PERIOD = Range(
+    f"above 0 and at most {MAX_STEPS:,}, the limit of the step counter",
+    lambda x: (x > 0) & (x <= MAX_STEPS),
+    False,
+)
+
+_LEVELS = ("value", "init", "end", "peak")
+
+# An argument's name means the same thing throughout the library, and so has one range.
+RANGES: dict[str, Range] = {
+    **dict.fromkeys(("decay", "momentum", "b1", "b2"), _DECAY),
+    **dict.fromkeys(("learning_rate", "weight_decay", "eps", "eps_root"), _SIZE),
+    **dict.fromkeys(("rate", "initial_scale", *_LEVELS), _LEVEL),
+    **dict.fromkeys(("factor",), _POSITIVE),
+    **dict.fromkeys(("every", "steps_per_epoch"), _PERIOD),
+    **dict.fromkeys(("total_steps", "warmup_steps", "milestones"), _STEPS),
+}
+
+
+def is_concrete(*values: Any) -> bool:
+    """Whether the values are known now, and not only when a traced program runs."""
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
+
+
+def _check(name: str, value: Any, allowed: Range) -> None:
+    if callable(value) and allowed.schedulable:
+        # Our schedules move between their levels, so the levels must be in range too.
+        for key, level in getattr(value, "arguments", {}).items():
+            if key in _LEVELS or key == "schedule":
+                _check(f"{name}'s {key}", level, allowed)
+    elif callable(value) or is_concrete(value):
+        values = np.asarray(None if callable(value) else value)
+        if not jnp.issubdtype(values.dtype, jnp.number) and not isinstance(value, int):
+            kinds = "a number or a schedule" if allowed.schedulable else "a number"
+            raise TypeError(f"{name} must be {kinds}, but is {value!r}.")
+        wrong = values[~np.asarray(allowed.holds(values.astype(float)))]
+        if wrong.size:
+            raise ValueError(f"{name}={wrong[0]} is out of range: it must be {allowed.text}.")
+
+
+def checked(factory: Callable[P, T]) -> Callable[P, T]:
+    """Make `factory` refuse arguments that are outside their `RANGES`.
+
+    Traced values pass unchecked. A sweep checks its grid beforehand, with the real values.
+    """
+    parameters = inspect.signature(factory).parameters
+
+    @functools.wraps(factory)
+    def checking(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
+            if name in RANGES and name in parameters and value is not parameters[name].default:
+                _check(name, value, RANGES[name])
+        return factory(*args, **kwargs)
+
+    return checking
+
+
+def start_count(*hyperparameters: Hyperparameter) -> Count:
+    """A step counter if one of the hyperparameters is a schedule, and otherwise no state."""
+    return jnp.zeros((), jnp.int32) if any(map(callable, hyperparameters)) else None
+
+
+def tick(count: Count) -> Count:
+    """The counter after one more update."""
+    return None if count is None else optax.safe_increment(count)
+
+
+def value_at(hyperparameter: Hyperparameter, count: Count) -> Number:
+    """The value for the update numbered `count`, from 0, in at least single precision."""
+    value = hyperparameter(count) if callable(hyperparameter) else hyperparameter
+    if not isinstance(value, jax.Array) and np.ndim(value) == 0:
+        return float(value)
+    value = jnp.asarray(value)
+    is_precise = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize >= 4
+    return value if is_precise else value.astype(jnp.float32)
+
+
+def complement(decay: Number) -> Number:
+    """1 − decay, kept above 0 where rounding has turned a decay just below 1 into 1."""
+    if isinstance(decay, jax.Array):
+        return jnp.maximum(1 - decay, float(jnp.finfo(decay.dtype).epsneg) / 2)
+    return 1 - decay

@@ -1,0 +1,80 @@
+"""Which leaves of a tree are trained, and in what precision."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree: TypeAlias = Any
+Mask: TypeAlias = Tree | Callable[[Tree], Tree]
+
+
+def is_none(leaf: Any) -> bool:
+    return leaf is None
+
+
+def has_dtype(leaf: Any, kind: Any) -> bool:
+    """Whether `leaf` is an array or a Python number whose type falls under `kind`."""
+    if isinstance(leaf, bool | int | float | complex):
+        return bool(np.issubdtype(type(leaf), kind))
+    return hasattr(leaf, "dtype") and bool(jax.dtypes.issubdtype(leaf.dtype, kind))
+
+
+def widen(leaf: Any) -> jax.Array:
+    """`leaf` as an array of at least single precision."""
+    array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+    is_wide = has_dtype(array, jnp.inexact) and array.dtype.itemsize >= 4
+    return array if is_wide else array.astype(jnp.float32)
+
+
+def trainable(params: Tree) -> Tree:
+    """The real and complex leaves, widened, with None in place of every other leaf."""
+    return jax.tree.map(lambda p: widen(p) if has_dtype(p, jnp.inexact) else None, params)
+
+
+def leafwise(formula: Callable[..., Any], *trees: Tree) -> Tree:
+    """Apply `formula` leaf by leaf, giving None wherever one of the trees has None."""
+    return jax.tree.map(
+        lambda *leaves: None if any(map(is_none, leaves)) else formula(*leaves),
+        *trees,
+        is_leaf=is_none,
+    )
+
+
+def filled_like(params: Tree, value: Any = 0, *, dtype: Any = None, real: bool = False) -> Tree:
+    """Per-parameter state that holds `value`, and is sharded as the parameters are."""
+
+    def fill(leaf: jax.Array) -> jax.Array:
+        like = leaf.real if real else leaf
+        like = like.astype(dtype or like.dtype)
+        # Under jit a plain constant would land on one device. This one depends on the leaf.
+        return jnp.where(True, jnp.asarray(value, like.dtype), like)
+
+    return jax.tree.map(fill, params)
+
+
+def squared_magnitude(x: jax.Array) -> jax.Array:
+    """|x|², which is real for complex x too."""
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
+
+
+def root(x: jax.Array) -> jax.Array:
+    """√x, with a slope of 0 at 0, where the true slope would turn every gradient into NaN."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def select(params: Tree, mask: Mask | None) -> Tree:
+    """`params` with None in place of the leaves that `mask` leaves out."""
+    if mask is None:
+        return params
+    # A tree of flags can be callable too: an Equinox module is.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    return jax.tree.map(
+        lambda keep, subtree: subtree if keep else jax.tree.map(lambda _: None, subtree),
+        mask,
+        params,
+        is_leaf=is_none,
+    )

@@ -1,0 +1,102 @@
+"""Running averages of the gradient, and the correction for their start at zero."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optgrad.transforms.hyperparameters import (
+    Count,
+    Hyperparameter,
+    Number,
+    complement,
+    start_count,
+    tick,
+    value_at,
+)
+from optgrad.transforms.leaves import Tree, filled_like, leafwise, squared_magnitude
+from optgrad.transforms.stage import Stage, stage
+
+
+class MomentState(NamedTuple):
+    """A running statistic for each parameter."""
+
+    step: Count
+    moment: Tree
+
+
+class BiasCorrectionState(NamedTuple):
+    """The total weight, 1 − Π decay, that a running average has given to its inputs."""
+
+    step: Count
+    weight: jax.Array
+
+
+def _accumulate(moment: Tree, values: Tree, decay: Number, average: bool = True) -> Tree:
+    share = complement(decay) if average else 1
+    return leafwise(lambda x, m: decay * m.astype(x.dtype) + share * x, values, moment)
+
+
+@stage()
+def scale_by_momentum(
+    decay: Hyperparameter, *, average: bool = True, nesterov: bool = False, dtype: Any = None
+) -> Stage:
+    """Replace the gradient g by its running average, m = decay·m + (1 − decay)·g.
+
+    Args:
+        decay: How much of the past is kept at each step.
+        average: If false, use the heavy ball m = decay·m + g, as `optax.trace` does.
+        nesterov: Look ahead: return the result of accumulating g once more.
+        dtype: How m is stored. By default like the parameters, but at least float32.
+    """
+
+    def init(params: Tree) -> MomentState:
+        return MomentState(start_count(decay), filled_like(params, dtype=dtype))
+
+    def update(g: Tree, state: MomentState, params: Tree, **_: Any) -> tuple[Tree, MomentState]:
+        b = value_at(decay, state.step)
+        m = _accumulate(state.moment, g, b, average)
+        return _accumulate(m, g, b, average) if nesterov else m, MomentState(tick(state.step), m)
+
+    return Stage.of(init, update)
+
+
+@stage()
+def mean_square(decay: Hyperparameter, *, initial_scale: Number = 0.0) -> Stage:
+    """Replace the gradient g by v = decay·v + (1 − decay)·|g|², starting at `initial_scale`."""
+
+    def init(params: Tree) -> MomentState:
+        return MomentState(start_count(decay), filled_like(params, initial_scale, real=True))
+
+    def update(g: Tree, state: MomentState, params: Tree, **_: Any) -> tuple[Tree, MomentState]:
+        v = _accumulate(state.moment, leafwise(squared_magnitude, g), value_at(decay, state.step))
+        return v, MomentState(tick(state.step), v)
+
+    return Stage.of(init, update)
+
+
+@stage()
+def scale_by_bias_correction(decay: Hyperparameter, *, ahead: bool = False) -> Stage:
+    """Divide by 1 − decayᵗ at update t = 1, 2, …, or by 1 − Π decay if the decay is scheduled.
+
+    The divisor is kept as the running average of ones. It rounds just as the average that it
+    corrects does, so no digits are lost however near to 1 the decay is.
+
+    Args:
+        decay: The decay of the running average to correct.
+        ahead: Use the divisor of update t + 1, as Nesterov's form of Adam does.
+    """
+
+    def init(params: Tree) -> BiasCorrectionState:
+        return BiasCorrectionState(start_count(decay), jnp.zeros((), float))
+
+    def update(
+        g: Tree, state: BiasCorrectionState, params: Tree, **_: Any
+    ) -> tuple[Tree, BiasCorrectionState]:
+        b, one = value_at(decay, state.step), jnp.ones_like(state.weight)
+        weight = _accumulate(state.weight, one, b)
+        scale = 1 / (_accumulate(weight, one, b) if ahead else weight)
+        corrected = leafwise(lambda x: x * scale.astype(x.dtype), g)
+        return corrected, BiasCorrectionState(tick(state.step), weight)
+
+    return Stage.of(init, update)

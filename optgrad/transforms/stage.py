@@ -1,0 +1,133 @@
+"""The `Stage` type: an Optax transformation that knows its name and handles every kind of leaf."""
+
+import enum
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optgrad.transforms.hyperparameters import Count, checked, is_concrete
+from optgrad.transforms.leaves import Tree, has_dtype, is_none, trainable, widen
+
+P = ParamSpec("P")
+S = TypeVar("S", bound="Stage")
+
+_REPR_WIDTH = 88
+
+
+class Role(enum.Enum):
+    """What a stage does that ties it to one side of the learning rate in a chain."""
+
+    RATE = enum.auto()
+    PENALTY = enum.auto()
+    NORMALIZER = enum.auto()
+
+
+class CountState(NamedTuple):
+    """The state of a stage that keeps nothing but the step count for its schedules."""
+
+    step: Count
+
+
+class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """An `optax.GradientTransformationExtraArgs` with a readable `repr`."""
+
+    name: str = "Stage"
+    arguments: Mapping[str, Any] = MappingProxyType({})
+    roles: tuple[tuple[Role, str], ...] = ()
+
+    @classmethod
+    def of(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
+        """Build a stage from a rule that need only be right for ordinary float arrays.
+
+        The rule sees arrays of at least single precision, and None for leaves that are not
+        trained. Updates come back in the gradients' dtypes and the state keeps its own.
+        """
+
+        def guarded_init(params: Tree = None) -> Any:
+            return init(trainable(params))
+
+        def guarded_update(
+            updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+        ) -> tuple[Tree, Any]:
+            given = (updates,) if params is None else (updates, params)
+            gradients = jax.tree.map(_gradient, *given, is_leaf=is_none)
+            result, new_state = update(gradients, state, trainable(params), **extra_args)
+            return (
+                jax.tree.map(_update, result, *given, is_leaf=is_none),
+                jax.tree.map(_carried, state, new_state),
+            )
+
+        return cls(guarded_init, guarded_update)
+
+    def __repr__(self) -> str:
+        parts = [repr(stage) for stage in self.arguments.get("stages", ())]
+        parts += [f"{k}={_show(v)}" for k, v in self.arguments.items() if k != "stages"]
+        line = f"{self.name}({', '.join(parts)})"
+        if len(line) <= _REPR_WIDTH and "\n" not in line:
+            return line
+        body = textwrap.indent(",\n".join(parts), "    ")
+        return f"{self.name}(\n{body},\n)"
+
+
+def _gradient(leaf: Any, param: Any = 0.0) -> jax.Array | None:
+    return widen(leaf) if has_dtype(leaf, jnp.number) and has_dtype(param, jnp.inexact) else None
+
+
+def _update(result: Any, gradient: Any, param: Any = None) -> Any:
+    if result is not None:
+        is_cast = has_dtype(gradient, jnp.inexact) and hasattr(gradient, "dtype")
+        if is_cast and jnp.iscomplexobj(result) == jnp.iscomplexobj(gradient):
+            return _carried(gradient, result)
+        return result
+    # `optax.apply_updates` adds what it is given, so a leaf that stays needs a zero.
+    if has_dtype(param, jnp.number) or has_dtype(param, jnp.bool_):
+        return jnp.zeros_like(param)
+    return jnp.zeros(gradient.shape, bool) if hasattr(gradient, "shape") else None
+
+
+def _carried(old: Any, new: Any) -> Any:
+    if new is None:
+        return old
+    if not (hasattr(old, "dtype") and hasattr(new, "dtype")) or new.dtype == old.dtype:
+        return new
+    return new.astype(jax.dtypes.canonicalize_dtype(old.dtype))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, jax.Array) and value.ndim == 0:
+        return str(value) if is_concrete(value) else "<traced>"
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def stage(role: Role | None = None) -> Callable[[Callable[P, S]], Callable[P, S]]:
+    """Decorate a function that makes a stage: check its arguments and label what it returns."""
+
+    def decorate(factory: Callable[P, S]) -> Callable[P, S]:
+        parameters = inspect.signature(factory).parameters
+        # Numeric defaults are worth showing. Unused switches are noise.
+        defaults = {k: p.default for k, p in parameters.items() if type(p.default) is float}
+
+        @functools.wraps(factory)
+        def labelled(*args: P.args, **kwargs: P.kwargs) -> S:
+            made = factory(*args, **kwargs)
+            given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
+            made.name = factory.__name__
+            made.arguments = {
+                name: given[name]
+                for name, parameter in parameters.items()
+                if name in defaults or given.get(name, parameter.default) is not parameter.default
+            }
+            roles = [role] if role else [inner for inner, _ in made.roles]
+            made.roles = tuple((each, made.name) for each in roles)
+            return made
+
+        return checked(labelled)
+
+    return decorate
