@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps. This layer knows optimizers only through the Optax protocol."""

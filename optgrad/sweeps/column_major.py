@@ -1,0 +1,148 @@
+"""Run a traced function with every array stored transposed.
+
+Models put the examples first and the features last. A CPU fills its vector lanes from the last
+axis, so 10 classes or 8 channels waste most of them. With the axes reversed the examples fill the
+lanes, and under `vmap` a first layer whose input all runs share becomes one wide matrix product
+with nothing to rearrange. The results are the same up to the order of sums.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from optgrad.sweeps.jaxprs import CALLS, bind, equations, interpret
+
+_LANES = 16
+_ELEMENTWISE = frozenset({
+    "abs", "add", "add_any", "and", "atan2", "clamp", "conj", "convert_element_type", "copy", "cos",
+    "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "ge", "gt", "integer_pow",
+    "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
+    "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
+    "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor",
+})  # fmt: skip
+# Operations that need only their parameters renumbered: those that name axes, and those that
+# have an entry for each axis.
+_NAMES_AXES = {
+    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"), "axes"),
+    **dict.fromkeys(("squeeze", "rev"), "dimensions"),
+    "concatenate": "dimension",
+    "split": "axis",
+}
+_PER_AXIS = {
+    "slice": ("start_indices", "limit_indices", "strides"),
+    "pad": ("padding_config",),
+}
+
+
+def flip(array: Any) -> Any:
+    """`array` with its axes reversed."""
+    return jnp.transpose(array) if getattr(array, "ndim", 0) > 1 else array
+
+
+def pays_off(jaxpr: Jaxpr, examples: int, largest_weight: int) -> bool:
+    """Whether reversal is faster: it is for plain matrix products, on enough examples.
+
+    Enough is a vector of them, and no fewer than a quarter of the widest layer.
+    Batched products, as in attention, and sliding windows want their leading axes to stay put.
+    """
+    return examples >= max(_LANES, math.sqrt(largest_weight) / 4) and not any(
+        eqn.primitive.name.startswith(("conv_general", "reduce_window")) or _is_batched(eqn)
+        for eqn in equations(jaxpr)
+    )
+
+
+def _is_batched(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][1][0])
+
+
+def _mirror(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(rank - 1 - axis for axis in reversed(axes))
+
+
+def _as_matrix(array: Any, summed: Sequence[int]) -> tuple[Any, int, list[int]]:
+    """`array` as a matrix, which of its two axes is summed, and the sizes merged in the other."""
+    kept = [axis for axis in range(array.ndim) if axis not in summed]
+    sizes = [array.shape[axis] for axis in kept]
+    shape = math.prod(sizes), math.prod(array.shape[axis] for axis in summed)
+    if 0 in summed and kept:
+        return lax.transpose(array, [*summed, *kept]).reshape(shape[::-1]), 0, sizes
+    return lax.transpose(array, [*kept, *summed]).reshape(shape), 1, sizes
+
+
+def _product(eqn: JaxprEqn, inputs: list[Any], order: Sequence[int]) -> Any:
+    """A matrix product whose axes are then put in `order`, with all three arrays reversed."""
+    left, right = (
+        _as_matrix(jnp.asarray(array), _mirror(summed, jnp.ndim(array)))
+        for array, summed in zip(inputs, eqn.params["dimension_numbers"][0], strict=True)
+    )
+    produced = list(reversed(range(len(order))))
+    # Lead with the operand whose axes are wanted first, so that no transpose has to follow.
+    if order and order[-1] < len(left[2]):
+        produced = produced[len(right[2]) :] + produced[: len(right[2])]
+    else:
+        left, right = right, left
+    (a, a_summed, a_sizes), (b, b_summed, b_sizes) = left, right
+    (product,) = bind(eqn, [a, b], dimension_numbers=(((a_summed,), (b_summed,)), ((), ())))
+    product = product.reshape((*a_sizes, *b_sizes))
+    return lax.transpose(product, [produced.index(axis) for axis in reversed(order)])
+
+
+def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    name, params = eqn.primitive.name, eqn.params
+    rank = getattr(eqn.invars[0].aval, "ndim", 0) if inputs else 0
+    if name in _ELEMENTWISE:
+        return bind(eqn, inputs)
+    if name in CALLS:
+        body = params[CALLS[name]]
+        outputs = interpret_reversed(body.jaxpr, [*map(flip, body.consts), *inputs])
+        # Left to fuse, a dropout mask would be finished and transposed again for every run.
+        is_random = any(inner.primitive.name == "random_bits" for inner in equations(body.jaxpr))
+        return lax.optimization_barrier(outputs) if is_random else outputs
+    if name in _NAMES_AXES:
+        key = _NAMES_AXES[name]
+        axes = params[key]
+        mirrored = _mirror(axes, rank) if isinstance(axes, tuple) else rank - 1 - axes
+        return bind(eqn, inputs, **{key: mirrored})
+    if name in _PER_AXIS:
+        return bind(eqn, inputs, **{k: params[k] and params[k][::-1] for k in _PER_AXIS[name]})
+    if name == "transpose":
+        return [lax.transpose(inputs[0], _mirror(params["permutation"], rank))]
+    if name == "broadcast_in_dim":
+        kept = _mirror(params["broadcast_dimensions"], len(params["shape"]))
+        return [lax.broadcast_in_dim(inputs[0], params["shape"][::-1], kept)]
+    # Anything else sees its arrays the usual way round, which is always right.
+    return [flip(output) for output in bind(eqn, [flip(each) for each in inputs])]
+
+
+def interpret_reversed(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Like `interpret`, but the inputs and outputs have their axes reversed."""
+    readers = collections.defaultdict(list)
+    for eqn in [*jaxpr.eqns, None]:
+        for atom in jaxpr.outvars if eqn is None else eqn.invars:
+            if not isinstance(atom, Literal):
+                readers[atom].append(eqn)
+    folded = set()
+
+    def rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        inputs = [
+            flip(value) if isinstance(atom, Literal) else value
+            for atom, value in zip(eqn.invars, inputs, strict=True)
+        ]
+        if id(eqn) in folded:
+            return inputs
+        if eqn.primitive.name != "dot_general" or _is_batched(eqn):
+            return _reversed(eqn, inputs)
+        order = tuple(range(eqn.outvars[0].aval.ndim))
+        # A weight's gradient is a product and then a transpose. Doing both at once saves a copy.
+        match readers[eqn.outvars[0]]:
+            case [reader] if reader is not None and reader.primitive.name == "transpose":
+                order = reader.params["permutation"]
+                folded.add(id(reader))
+        return [_product(eqn, inputs, order)]
+
+    return interpret(jaxpr, inputs, rule)

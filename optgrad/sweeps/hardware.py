@@ -1,0 +1,114 @@
+"""The devices at hand, and how many runs to train side by side on each."""
+
+import dataclasses
+import math
+import os
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from optgrad.sweeps.jaxprs import equations
+from optgrad.sweeps.run import Run, Traced
+
+# A CPU chunk is sized so that its live values stay in a core's cache. The footprint counts values
+# that fusion never stores, so this is several times the cache. Narrower chunks pay more for
+# launching kernels, and for the work that their runs could have shared.
+_CPU_CHUNK_BYTES = 2**24
+# Chunks are never wider than this on a CPU: past it, nothing more is saved.
+_CPU_MAX_WIDTH = 1024
+# The share of an accelerator's free memory that a chunk's footprint may take.
+_MEMORY_SHARE = 0.7
+
+
+class Width(NamedTuple):
+    """The shape of a chunk of runs: each of some seeds, with each of some configurations."""
+
+    seeds: int
+    configs: int
+
+    @property
+    def runs(self) -> int:
+        return self.seeds * self.configs
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The leading axes of a chunk's arrays. An axis of one is left out: no `vmap` is faster."""
+        return tuple(size for size in self if size > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Where a sweep trains.
+
+    Attributes:
+        devices: This process's devices.
+        workers: How many chunks train at once: one for each core, or for each accelerator.
+        chunk_bytes: The footprint that a chunk may have.
+    """
+
+    devices: tuple[Any, ...]
+    workers: int
+    chunk_bytes: int
+
+    @classmethod
+    def detect(cls) -> Self:
+        """Every local device, or only the one that `jax.default_device` names."""
+        chosen = jax.config.jax_default_device
+        is_device = isinstance(chosen, jax.Device)
+        devices = (chosen,) if is_device else tuple(jax.local_devices(backend=chosen))
+        if devices[0].platform == "cpu":
+            has_affinity = hasattr(os, "sched_getaffinity")
+            cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+            return cls(devices, max(cores, len(devices)), _CPU_CHUNK_BYTES)
+        # Allocators that do not report their limit get a size that any accelerator has.
+        stats = [{"bytes_limit": 2**32} | (device.memory_stats() or {}) for device in devices]
+        free = min(s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats)
+        return cls(devices, len(devices), int(free * _MEMORY_SHARE))
+
+    @property
+    def is_cpu(self) -> bool:
+        return bool(self.devices[0].platform == "cpu")
+
+    def runs_that_fit(self, traced: Traced) -> int:
+        """How many runs of this function a chunk has room for."""
+        fitting = max(1, self.chunk_bytes // max(traced.footprint, 1))
+        if not self.is_cpu:
+            return fitting
+        # Under `vmap`, XLA's convolution becomes a grouped one, which a CPU does very slowly.
+        names = {eqn.primitive.name for eqn in equations(traced.closed.jaxpr)}
+        return 1 if "conv_general_dilated" in names else min(fitting, _CPU_MAX_WIDTH)
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Roughly how much footprint one worker gets through. It paces calls, nothing more."""
+        return 2e10 if self.is_cpu else 2e12
+
+    def width(self, run: Run, configs: int, seeds: int, examples: int, limit: int | None) -> Width:
+        """The shape of chunk that should finish first, within `limit` runs if one is given."""
+        most = limit or self.runs_that_fit(run.step)
+        # Each seed in a chunk holds a shuffled epoch on the host.
+        most_seeds = min(most, seeds, max(1, 2**26 // (self.workers * max(examples, 1))))
+
+        def cost(width: Width) -> float:
+            chunks = math.ceil(seeds / width.seeds) * math.ceil(configs / width.configs)
+            # Idle workers and padding cost what real runs do. A step has a fixed cost too, and
+            # one for each seed, since only runs of one seed share their batch and dropout masks.
+            overhead = (0.1 if self.is_cpu else 1.0) * most
+            return math.ceil(chunks / self.workers) * (width.runs + 0.3 * width.seeds + overhead)
+
+        return min(
+            (
+                Width(s, c)
+                for s in _even_parts(seeds, most_seeds)
+                for c in _even_parts(configs, most // s)
+            ),
+            key=cost,
+        )
+
+
+def _even_parts(total: int, most: int) -> list[int]:
+    """The largest few sizes, up to `most`, that cut `total` into parts with the least padding."""
+    sizes = [math.ceil(total / math.ceil(total / most))]
+    while sizes[-1] > 1 and len(sizes) < 64:
+        sizes.append(math.ceil(total / math.ceil(total / (sizes[-1] - 1))))
+    return [*sizes, 1]

@@ -1,0 +1,181 @@
+"""The programs that start, train and evaluate a chunk of runs, and their cache."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optgrad.sweeps.column_major import flip, interpret_reversed
+from optgrad.sweeps.hardware import Width
+from optgrad.sweeps.jaxprs import interpret
+from optgrad.sweeps.run import Carry, Traced
+
+# Enough for the sweeps of one script. Each holds a few megabytes of machine code.
+_CACHE_SIZE = 128
+_cache: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+_cache_lock = threading.Lock()
+
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Higher levels unroll more, which can double the time to compile and runs no faster.
+    "xla_backend_optimization_level": 1,
+    # Some versions drop optimization barriers before fusion, which is where ours are needed.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+# Starting a run takes far longer to compile than to do.
+_CPU_START_OPTIONS = {"xla_backend_optimization_level": 0}
+
+
+class Layout(NamedTuple):
+    """How a chunk's arrays are laid out."""
+
+    width: Width
+    is_reversed: bool
+
+    def orient(self, tree: Any) -> Any:
+        return jax.tree.map(flip, tree) if self.is_reversed else tree
+
+    def function(self, traced: Traced, consts: list[Any]) -> Callable[..., Any]:
+        """The traced function of one run, on arrays that are oriented for this layout."""
+        run = interpret_reversed if self.is_reversed else interpret
+        inputs, outputs = self.orient(consts), jax.tree.structure(traced.outputs)
+        return lambda *args: outputs.unflatten(
+            run(traced.closed.jaxpr, [*inputs, *jax.tree.leaves(args)])
+        )
+
+    def spread(self, function: Callable[..., Any], *varies: str) -> Callable[..., Any]:
+        """Map over the chunk. Each argument varies by "seed", "config", "run" or "nothing"."""
+        for size, by in ((self.width.configs, "config"), (self.width.seeds, "seed")):
+            if size > 1:
+                axes = tuple(0 if each in (by, "run") else None for each in varies)
+                function = jax.vmap(function, axes, axis_size=size)
+        return function
+
+    def shapes(self, tree: Any) -> Any:
+        """The shapes in a chunk of arrays whose shapes in one run are `tree`."""
+        order = -1 if self.is_reversed else 1
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*self.width.shape, *x.shape[::order]), x.dtype), tree
+        )
+
+
+def init_model(traced: Traced, layout: Layout, consts: Any, numbers: Any, seeds: Any) -> Any:
+    return layout.spread(layout.function(traced, consts), "config", "seed")(numbers, seeds)
+
+
+def init_optimizer(traced: Traced, layout: Layout, consts: Any, numbers: Any, model: Any) -> Any:
+    return layout.spread(layout.function(traced, consts), "config", "run")(numbers, model)
+
+
+def advance(
+    capacity: int,
+    traced: Traced,
+    layout: Layout,
+    consts: Any,
+    carry: Carry,
+    numbers: Any,
+    seeds: Any,
+    data: list[Any],
+    order: jax.Array | None,
+    start: jax.Array,
+    count: jax.Array,
+) -> Any:
+    """Take `count` steps, at most `capacity`, from `start`. Return the carry and the probes.
+
+    `order[i]` lists the examples of the i-th of these steps.
+    """
+    step = layout.function(traced, consts)
+    whole = layout.orient(data) if order is None else None
+
+    def one_run(carry: Carry, numbers: Any, seed: Any, examples: Any, t: Any) -> Any:
+        batch = whole
+        if examples is not None:
+            picked = [
+                x.at[examples].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                for x in data
+            ]
+            batch = layout.orient(picked)
+        return step(numbers, seed, t, carry, batch)
+
+    chunk = layout.spread(one_run, "run", "config", "seed", "seed", "nothing")
+
+    def body(i: jax.Array, both: tuple[Carry, Any]) -> Any:
+        examples = None
+        if order is not None:
+            examples = lax.dynamic_index_in_dim(
+                order, i, keepdims=False, allow_negative_indices=False
+            )
+        carry, probed = chunk(both[0], numbers, seeds, examples, start + i)
+        return carry, jax.tree.map(lambda log, x: log.at[i].set(x), both[1], probed)
+
+    logs = jax.tree.map(
+        lambda x: jnp.zeros((capacity, *layout.width.shape), x.dtype), traced.outputs[1]
+    )
+    return lax.fori_loop(jnp.int32(0), count, body, (carry, logs))
+
+
+def evaluate(
+    at_once: int,
+    traced: Traced,
+    layout: Layout,
+    consts: Any,
+    numbers: Any,
+    model: list[Any],
+    data: list[Any],
+    start: jax.Array,
+) -> Any:
+    """Evaluate each run, `at_once` at a time, on the block of `data` that begins at `start`."""
+    measure, runs = layout.function(traced, consts), layout.width.runs
+    sizes = [shape.shape[0] for shape in traced.inputs[-1]]
+    batch = layout.orient(
+        [lax.dynamic_slice_in_dim(x, start, size) for x, size in zip(data, sizes, strict=True)]
+    )
+    lead = layout.width.shape
+    numbers = jax.tree.map(lambda x: jnp.broadcast_to(x, lead), numbers)
+    flat = jax.tree.map(lambda x: x.reshape(runs, *x.shape[len(lead) :]), (numbers, model))
+    batch_size = None if at_once == 1 else at_once
+    return lax.map(lambda args: measure(*args, batch), flat, batch_size=batch_size)
+
+
+def compile_program(
+    program: Callable[..., Any],
+    static: tuple[Any, ...],
+    traced: Traced,
+    layout: Layout,
+    arguments: tuple[Any, ...],
+    device: Any,
+    pool: Executor,
+) -> Future[Any]:
+    """`program(*static, traced, layout, ...)`, compiled in `pool` unless the cache has it.
+
+    Lowering happens in the calling thread, since JAX's configuration is local to a thread.
+    """
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
+    )
+    leaves, structure = jax.tree.flatten(shapes)
+    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable
+    key = program, static, traced.fingerprint, layout, tuple(leaves), structure, device, settings
+    with _cache_lock:
+        known = _cache.pop(key, None)
+        if known is None or (known.done() and (known.cancelled() or known.exception())):
+            function = jax.jit(
+                functools.partial(program, *static, traced, layout),
+                donate_argnums=1 if program is advance else (),
+                out_shardings=sharding,
+            )
+            is_start = program in (init_model, init_optimizer)
+            options = _CPU_START_OPTIONS if is_start else _CPU_OPTIONS
+            lowered = function.lower(*shapes)
+            known = pool.submit(lowered.compile, options if device.platform == "cpu" else None)
+        _cache[key] = known
+        if len(_cache) > _CACHE_SIZE:
+            _cache.popitem(last=False)
+        return known

@@ -1,0 +1,140 @@
+"""Which configuration is best, and how far that can be trusted."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optgrad.sweeps.configs import UNUSED, describe, suggest
+from optgrad.sweeps.records import Records
+
+_LOWER_IS_BETTER = {"loss", "error", "err", "mse", "rmse", "mae", "nll", "perplexity", "distance"}
+_HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "f1", "precision", "recall", "r2", "reward"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Best:
+    """The winning configuration.
+
+    Attributes:
+        hyperparams: Its value on each axis that it takes.
+        metric: What was ranked by.
+        value: The metric's mean over seeds, after the last update.
+        spread: The metric's standard deviation over seeds. NaN with one seed.
+        metrics: The mean of every metric, the test split's included.
+        on_edge: The axes on which it has the lowest or highest value tried, so that a better one
+            may lie outside. A lowest value of 0 does not count.
+        next_to_divergence: The axes on which a neighbouring value diverged.
+    """
+
+    hyperparams: Mapping[str, Any]
+    metric: str
+    value: float
+    spread: float
+    metrics: Mapping[str, float]
+    on_edge: tuple[str, ...]
+    next_to_divergence: tuple[str, ...]
+
+    @property
+    def caveats(self) -> str:
+        """`on_edge` and `next_to_divergence` in words."""
+        kinds = {"on the grid's edge": self.on_edge, "next to divergence": self.next_to_divergence}
+        return "; ".join(f"{kind} in {', '.join(axes)}" for kind, axes in kinds.items() if axes)
+
+    def __repr__(self) -> str:
+        spread = "" if math.isnan(self.spread) else f" ± {self.spread:.2g}"
+        parts = describe(self.hyperparams), f"{self.metric} {self.value:.4g}{spread}", self.caveats
+        return f"Best({'; '.join(filter(None, parts))})"
+
+
+def metric_name(known: Collection[str], metric: str | None) -> str:
+    """The metric's full name. Without a split, it is validation's, or else training's."""
+    metric = metric or "loss"
+    for name in (metric, f"val_{metric}", f"train_{metric}"):
+        if name in known:
+            return name
+    raise ValueError(f"There is no metric {metric!r}. {suggest(metric, known)}")
+
+
+def direction(metric: str) -> int | None:
+    """1 if the metric's name says that lower is better, −1 if higher, and None if it does not."""
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    return 1 if words & _LOWER_IS_BETTER else -1 if words & _HIGHER_IS_BETTER else None
+
+
+def choose_metric(
+    known: Collection[str], metric: str | None, maximize: bool | None
+) -> tuple[str, int]:
+    """The metric's full name, and the sign that makes lower better."""
+    name = metric_name(known, metric)
+    sign = direction(name) if maximize is None else -1 if maximize else 1
+    if sign is None:
+        raise ValueError(f"Is a higher {name!r} better? Pass maximize=True or maximize=False.")
+    return name, sign
+
+
+def ranked(scores: NDArray[np.float64], rows: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The rows from the lowest mean score up, without those where any seed's score is NaN."""
+    with np.errstate(invalid="ignore"):
+        means = scores[rows].mean(axis=1)
+    return rows[np.argsort(means, kind="stable")[: np.count_nonzero(~np.isnan(means))]]
+
+
+def winners(
+    records: Records, scores: NDArray[np.float64], rows: NDArray[np.intp], name: str
+) -> dict[Any, int | None]:
+    """The best of the rows for each value that they have on an axis, or None if none is ranked."""
+    configs = records.configs
+    configs.check_axis(name)
+    order, codes = ranked(scores, rows), configs.codes[name]
+    found, first = np.unique(codes[order], return_index=True)
+    best = dict(zip(found.tolist(), order[first].tolist(), strict=True))
+    present = np.setdiff1d(codes[rows], [UNUSED]).tolist()
+    return {configs.axes[name].labels[code]: best.get(code) for code in present}
+
+
+def best_row(records: Records, scores: NDArray[np.float64], rows: NDArray[np.intp]) -> int:
+    """The row with the lowest mean score, or an error that says why there is none."""
+    order = ranked(scores, rows)
+    if len(order):
+        return int(order[0])
+    diverged = records.diverged[rows]
+    if not len(rows):
+        raise ValueError("No configuration of the sweep has these values together.")
+    if diverged.any(axis=1).all():
+        what = "Every run diverged" if diverged.all() else "Every configuration has a diverged seed"
+        raise ValueError(f"{what}, so there is no best. Try lower learning rates.")
+    raise ValueError("No configuration has a final value for all its seeds, so there is no best.")
+
+
+def _surroundings(records: Records, row: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The axes on which the row is at an end, and those on which a neighbour diverged."""
+    configs, on_edge, next_to_divergence = records.configs, [], []
+    labels = configs.labels(row)
+    for name in (name for name in labels if configs.axes[name].is_ordered and name != "optimizer"):
+        # On a grid the neighbours share every other value. Scattered points share an optimizer.
+        shared = {k: v for k, v in labels.items() if k == "optimizer" or configs.is_grid}
+        line = configs.matching({k: v for k, v in shared.items() if k != name})
+        values = configs.axes[name].coordinate[configs.codes[name][line]]
+        line, values = line[np.argsort(values)], np.sort(values)
+        value = labels[name]
+        if values[0] < values[-1] and (value == values[-1] or value == values[0] != 0):
+            on_edge.append(name)
+        place = int(np.flatnonzero(line == row)[0])
+        if configs.is_grid and records.diverged[line[max(place - 1, 0) : place + 2]].any():
+            next_to_divergence.append(name)
+    return tuple(on_edge), tuple(next_to_divergence)
+
+
+def describe_best(records: Records, row: int, metric: str) -> Best:
+    """What there is to say about a winning row."""
+    finals = {name: values[row, :, -1].astype(float) for name, values in records.metrics.items()}
+    with np.errstate(invalid="ignore"):
+        means = {name: float(values.mean()) for name, values in finals.items()}
+        spread = float(finals[metric].std(ddof=1)) if records.seeds > 1 else math.nan
+    hyperparams = records.configs.values(row)
+    return Best(hyperparams, metric, means[metric], spread, means, *_surroundings(records, row))
