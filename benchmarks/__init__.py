@@ -1,0 +1,1 @@
+"""Benchmarks against the fastest peers. See docs/performance.md."""
