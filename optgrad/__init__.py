@@ -1,7 +1,7 @@
 """Composable JAX optimizers, and fast sweeps over their hyperparameters."""
 
-from optgrad import tasks
-from optgrad.optimizers import adam, adamw, rmsprop, sgd
+from optgrad import tasks, testing
+from optgrad.optimizers import adagrad, adam, adamw, amsgrad, lamb, lion, muon, nadam, rmsprop, sgd
 from optgrad.schedules import (
     Schedule,
     constant,
@@ -12,6 +12,7 @@ from optgrad.schedules import (
     linear_decay,
     milestone_decay,
     per_epoch,
+    scale_for_batch_size,
     step_decay,
     warmup_cosine,
     with_warmup,
@@ -27,10 +28,32 @@ from optgrad.sweeps.space import Space, grid, log_range
 from optgrad.sweeps.sweep import load, sweep
 from optgrad.sweeps.task import Task
 from optgrad.transforms.adaptive import scale_by_adam, scale_by_rms
-from optgrad.transforms.combinators import chain, divide_by_root, mix, variance
-from optgrad.transforms.moments import mean_square, scale_by_bias_correction, scale_by_momentum
-from optgrad.transforms.rate import scale_by_learning_rate
-from optgrad.transforms.regularization import add_decayed_weights
+from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, split, variance
+from optgrad.transforms.leaves import matrices_only
+from optgrad.transforms.moments import (
+    mean_square,
+    running_max,
+    scale_by_bias_correction,
+    scale_by_momentum,
+    sum_of_squares,
+)
+from optgrad.transforms.normalization import (
+    orthogonalize,
+    scale_by_shape,
+    scale_by_sign,
+    scale_by_trust_ratio,
+)
+from optgrad.transforms.packing import packed
+from optgrad.transforms.per_leaf import per_leaf
+from optgrad.transforms.rate import learning_rate, scale_by_learning_rate
+from optgrad.transforms.regularization import (
+    add_decayed_weights,
+    add_l1_penalty,
+    add_l2_penalty,
+    l1_penalty,
+    l2_penalty,
+    proximal_l1,
+)
 from optgrad.transforms.stage import Stage
 
 __all__ = [
@@ -42,9 +65,13 @@ __all__ = [
     "Stage",
     "StoreError",
     "Task",
+    "adagrad",
     "adam",
     "adamw",
     "add_decayed_weights",
+    "add_l1_penalty",
+    "add_l2_penalty",
+    "amsgrad",
     "chain",
     "constant",
     "cosine_decay",
@@ -53,29 +80,50 @@ __all__ = [
     "grad_norm",
     "grid",
     "halving",
+    "identity",
     "inverse_sqrt_decay",
     "inverse_time_decay",
+    "l1_penalty",
+    "l2_penalty",
+    "lamb",
+    "learning_rate",
     "linear_decay",
+    "lion",
     "load",
     "log_range",
     "log_uniform",
+    "matrices_only",
     "mean_square",
     "milestone_decay",
     "mix",
+    "muon",
+    "nadam",
+    "orthogonalize",
+    "packed",
     "per_epoch",
+    "per_leaf",
     "plan",
+    "proximal_l1",
     "random",
     "rmsprop",
+    "running_max",
     "scale_by_adam",
     "scale_by_bias_correction",
     "scale_by_learning_rate",
     "scale_by_momentum",
     "scale_by_rms",
+    "scale_by_shape",
+    "scale_by_sign",
+    "scale_by_trust_ratio",
+    "scale_for_batch_size",
     "sgd",
     "sobol",
+    "split",
     "step_decay",
+    "sum_of_squares",
     "sweep",
     "tasks",
+    "testing",
     "uniform",
     "update_norm",
     "variance",

@@ -10,7 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.transforms.hyperparameters import MAX_STEPS, Number, is_concrete, tick
+from optgrad.transforms.hyperparameters import (
+    MAX_STEPS,
+    Hyperparameter,
+    Number,
+    checked,
+    is_concrete,
+    tick,
+)
 from optgrad.transforms.rate import RateState, rate_rule
 from optgrad.transforms.stage import Role, Stage, stage
 
@@ -153,3 +160,18 @@ def warmup_cosine(
 def per_epoch(schedule: Callable[[Any], Any], steps_per_epoch: Number) -> Schedule:
     """schedule(⌊t / steps_per_epoch⌋): the schedule's steps become epochs."""
     return Schedule.from_formula(lambda t: schedule(t // steps_per_epoch))
+
+
+@checked
+def scale_for_batch_size(
+    learning_rate: Hyperparameter, batch_size: Number, base_batch_size: Number
+) -> Any:
+    """The linear scaling rule, learning_rate·batch_size / base_batch_size, for a rate or schedule.
+
+    >>> scale_for_batch_size(0.1, batch_size=512, base_batch_size=256)
+    0.2
+    """
+    ratio = batch_size / base_batch_size
+    if callable(learning_rate):
+        return Schedule.from_formula(lambda t: ratio * learning_rate(t))
+    return ratio * learning_rate

@@ -86,7 +86,7 @@ class Manifest:
     Attributes:
         settings: The arguments that must be the same for a sweep to add to this one.
         identities: Digests of each group's code and data, by the group's compiled-in labels.
-        pruned: The rows that the latest call has cut.
+        cut_at: For each row, the step at which the latest call pruned it, or 0.
     """
 
     configs: Configs
@@ -98,7 +98,7 @@ class Manifest:
     settings: dict[str, Any]
     identities: dict[str, dict[str, Any]]
     environment: dict[str, str]
-    pruned: list[int]
+    cut_at: list[int]
 
     @classmethod
     def of(cls, plan: Plan, records: Records) -> Self:
@@ -121,7 +121,7 @@ class Manifest:
             },
             {_key(group): _identity(group, digests) for group in plan.groups},
             environment(plan),
-            [],
+            records.cut_at.tolist(),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -145,9 +145,7 @@ class Manifest:
 
     def blank_records(self) -> Records:
         arrays, names = (np.array(self.lengths), np.array(self.steps)), (self.metrics, self.probes)
-        records = Records(self.configs, self.seeds, *arrays, names, self.environment["float"])
-        records.pruned[self.pruned] = True
-        return records
+        return Records(self.configs, self.seeds, *arrays, names, self.environment["float"])
 
     def _objection(self, new: Self, plan: Plan, rows: NDArray[np.intp]) -> str | None:
         for name, value in new.settings.items():
@@ -177,11 +175,14 @@ class Manifest:
             raise StoreError(f"{objection}.{''.join(differences)}")
         lengths = np.zeros(configs.size, np.int64)
         lengths[: self.configs.size], lengths[rows] = self.lengths, new.lengths
+        cut_at = np.pad(self.cut_at, (0, configs.size - self.configs.size))
+        cut_at[rows] = 0
         joined = dataclasses.replace(
             self,
             configs=configs,
             seeds=max(self.seeds, new.seeds),
             lengths=lengths.tolist(),
+            cut_at=cut_at.tolist(),
             steps=sorted({*self.steps, *new.steps}),
             metrics=list(dict.fromkeys(self.metrics + new.metrics)),
             probes=list(dict.fromkeys(self.probes + new.probes)),

@@ -53,7 +53,7 @@ class Records:
         lengths: The number of updates in each configuration's full run.
         steps: The steps that the last axis of each metric belongs to.
         reached: How far each run has trained.
-        pruned: Whether each configuration was cut by successive halving.
+        cut_at: The step at which successive halving dropped each configuration, or 0.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Records:
         self.probes = {name: np.full((*shape, steps[-1]), np.nan, dtype) for name in names[1]}
         self.diverged_at = np.full(shape, HEALTHY)
         self.reached = np.zeros(shape, np.int64)
-        self.pruned = np.zeros(configs.size, bool)
+        self.cut_at = np.zeros(configs.size, np.int64)
         # For each run, the report that holds its latest state, and its row there.
         self._holders = np.full(shape, None, object)
         self._places = np.zeros(shape, np.intp)
@@ -84,6 +84,11 @@ class Records:
     def finished(self) -> NDArray[np.bool_]:
         """Whether each run has ended, at its last step or by diverging."""
         return (self.reached == self.lengths[:, None]) | self.diverged  # type: ignore[no-any-return]
+
+    @property
+    def pruned(self) -> NDArray[np.bool_]:
+        """Whether each configuration was dropped for its rank, and not for diverging."""
+        return (self.cut_at > 0) & ~self.diverged.any(axis=1)  # type: ignore[no-any-return]
 
     @property
     def has_state(self) -> NDArray[np.bool_]:
@@ -114,12 +119,12 @@ class Records:
         return [np.stack(leaves) for leaves in zip(*runs, strict=False)]
 
     def cut(self, rows: NDArray[np.bool_], steps: NDArray[np.int64]) -> None:
-        """Mark configurations as pruned at `steps`, unless it was divergence that ended them.
+        """Drop configurations at `steps`.
 
-        Whatever a store knew of their later steps is dropped, so that it cannot sway the result.
+        Whatever a store knew of their later steps is forgotten, so that it cannot sway the result.
         """
         failed_by_then = self.diverged & (self.diverged_at <= steps[:, None])
-        self.pruned |= rows & ~failed_by_then.any(axis=1)
+        self.cut_at[rows] = steps[rows]
         for row in np.flatnonzero(rows & (self.reached > steps[:, None]).any(axis=1)):
             for values in self.metrics.values():
                 values[row, :, self.steps > steps[row]] = np.nan

@@ -116,13 +116,16 @@ class Result:
         *,
         report: str | None = None,
         maximize: bool | None = None,
+        worst: float | None = None,
         level: float = 0.9,
     ) -> xr.Dataset:
         """What each optimizer is expected to reach when it is tuned with k random trials.
 
         Trials are drawn from the optimizer's configurations, with replacement. The best by
         `metric` is chosen, and its `report` is the outcome: by default the same metric on the test
-        split. A trial with a diverged seed ranks last and scores the worst value in the sweep.
+        split. A trial with a diverged seed ranks last and scores `worst`, and no outcome counts as
+        worse than that, or one loss of 1e12 would swamp the mean. By default `worst` is the value
+        of the untrained models if step 0 was recorded, and otherwise the worst in the sweep.
 
         Returns:
             Over (optimizer, trials): `expected`; `low` and `high`, a bootstrap interval at `level`
@@ -140,9 +143,7 @@ class Result:
         on_test = f"test_{asked}"
         reported = on_test if on_test in records.metrics else self._metric(report or name, True)[0]
         report_sign = self._metric(reported)[1] if report else sign
-        outcomes = report_sign * records.final(reported)
-        worst = report_sign * outcomes[np.isfinite(outcomes)].max()
-        return comparison.budget(records, name, sign, reported, worst, level)
+        return comparison.budget(records, (name, sign), (reported, report_sign), worst, level)
 
     def steps_to(
         self, target: float, metric: str | None = None, *, maximize: bool | None = None

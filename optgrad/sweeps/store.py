@@ -17,7 +17,6 @@ from typing import IO, Self
 
 import filelock
 import numpy as np
-from numpy.typing import NDArray
 
 from optgrad.sweeps.manifest import FORMAT_VERSION, Manifest, StoreError, checksum
 from optgrad.sweeps.plan import Plan
@@ -99,6 +98,8 @@ def read(directory: Path) -> tuple[Records, dict[str, str]]:
         # A running sweep may have added cells since the manifest was read.
         known = (report.rows < manifest.configs.size) & (report.seeds < manifest.seeds)
         records.add(dataclasses.replace(report, state=[]).take(known))
+    cut_at = np.array(manifest.cut_at)
+    records.cut(cut_at > 0, cut_at)
     return records, manifest.environment
 
 
@@ -195,9 +196,10 @@ class Store:
         length, prune = int(self._records.lengths[row]), self._plan.settings.prune
         return [*(prune.rungs(length) if prune else []), length]
 
-    def mark_pruned(self, pruned: NDArray[np.bool_]) -> None:
-        others = np.setdiff1d(self._manifest.pruned, self._rows).astype(int)
-        self._manifest.pruned = [*others.tolist(), *self._rows[pruned].tolist()]
+    def save_cuts(self) -> None:
+        cut_at = np.array(self._manifest.cut_at)
+        cut_at[self._rows] = self._records.cut_at
+        self._manifest.cut_at = cut_at.tolist()
         self._write_manifest()
 
 

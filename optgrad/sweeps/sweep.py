@@ -66,7 +66,7 @@ def _train(made: Plan, records: Records, engine: Engine, store: Store | None, ba
             records.cut(alive & ~kept, until)
             alive = kept
             if store:
-                store.mark_pruned(records.pruned)
+                store.save_cuts()
 
 
 def sweep(

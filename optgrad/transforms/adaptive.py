@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import optax
-
-from optgrad.transforms.combinators import chain, divide_by_root, mix, variance
+from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, variance
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.moments import mean_square, scale_by_bias_correction, scale_by_momentum
 from optgrad.transforms.stage import Stage, stage
@@ -48,8 +46,8 @@ def scale_by_rms(
     if centered:
         v = variance(corrected(scale_by_momentum(decay), decay, bias_correction), v)
     if eps_in_sqrt:
-        return divide_by_root(optax.identity(), v, 0.0, eps_root=eps)
-    return divide_by_root(optax.identity(), v, eps)
+        return divide_by_root(identity(), v, 0.0, eps_root=eps)
+    return divide_by_root(identity(), v, eps)
 
 
 @stage()

@@ -16,7 +16,7 @@ from optgrad.transforms.hyperparameters import (
     tick,
     value_at,
 )
-from optgrad.transforms.leaves import Tree, leafwise, root, squared_magnitude
+from optgrad.transforms.leaves import Mask, Tree, leafwise, root, select, squared_magnitude
 from optgrad.transforms.stage import Role, Stage, stage
 
 _AFTER_THE_RATE = {
@@ -28,14 +28,25 @@ _AFTER_THE_RATE = {
 
 
 def _check_order(roles: tuple[tuple[Role, str], ...]) -> None:
-    rate = None
+    rate = proximal = None
     for role, name in roles:
         if rate and role in _AFTER_THE_RATE:
             raise ValueError(
                 f"{name} comes after the learning-rate stage {rate}: {_AFTER_THE_RATE[role]}."
             )
-        if role is Role.RATE:
-            rate = name
+        if proximal and role is Role.RATE:
+            raise ValueError(
+                f"{proximal} comes before the learning-rate stage {name}, where it would not see "
+                "the step that it must shrink. Move it to the end."
+            )
+        rate = name if role is Role.RATE else rate
+        proximal = name if role is Role.PROXIMAL else proximal
+
+
+@stage()
+def identity() -> Stage:
+    """Return g unchanged: the branch of `divide_by_root` or `mix` that is the gradient itself."""
+    return Stage.of(*optax.with_extra_args_support(optax.identity()))
 
 
 def _checked_stage(candidate: Any) -> optax.GradientTransformationExtraArgs:
@@ -58,18 +69,54 @@ def chain(*stages: optax.GradientTransformation) -> Stage:
     chain(scale_by_momentum(decay=0.9), cosine_decay(init=0.1, total_steps=100, end=0.0))
     """
     made = Stage.of(*optax.chain(*map(_checked_stage, stages or [optax.identity()])))
-    made.name, made.arguments = "chain", {"stages": stages}
+    made.name, made.arguments, made.is_elementwise = "chain", {"stages": stages}, True
     made.roles = tuple(role for each in stages for role in getattr(each, "roles", ()))
     _check_order(made.roles)
     return made
 
 
 class BranchesState(NamedTuple):
-    """The states of two stages that are fed the same gradient."""
+    """The states of two stages that work side by side."""
 
     step: Count
     first: optax.OptState
     second: optax.OptState
+
+
+@stage(elementwise=False)
+def split(
+    mask: Mask, inside: optax.GradientTransformation, outside: optax.GradientTransformation
+) -> Stage:
+    """Send the leaves in `mask` through one stage, and the rest through another.
+
+    Unlike `optax.partition`, it allows the gradient of a frozen parameter to be None.
+    """
+    first, second = _checked_stage(inside), _checked_stage(outside)
+
+    def halves(tree: Tree, kept: Tree) -> tuple[Tree, Tree]:
+        if tree is None:
+            return None, None
+        rest = jax.tree.map(lambda x, k: x if k is None else None, tree, kept)
+        return leafwise(lambda x, _: x, tree, kept), rest
+
+    def init(params: Tree) -> BranchesState:
+        kept, rest = halves(params, select(params, mask))
+        return BranchesState(None, first.init(kept), second.init(rest))
+
+    def update(
+        g: Tree, state: BranchesState, params: Tree, **extra_args: Any
+    ) -> tuple[Tree, BranchesState]:
+        kept = select(g, mask)
+        grads, weights = halves(g, kept), halves(params, kept)
+        a, first_state = first.update(grads[0], state.first, weights[0], **extra_args)
+        b, second_state = second.update(grads[1], state.second, weights[1], **extra_args)
+        return jax.tree.map(lambda _, x, y: y if x is None else x, g, a, b), BranchesState(
+            None, first_state, second_state
+        )
+
+    made = Stage.of(init, update)
+    made.roles = getattr(inside, "roles", ()) or getattr(outside, "roles", ())
+    return made
 
 
 def _side_by_side(

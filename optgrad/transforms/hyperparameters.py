@@ -48,12 +48,16 @@ _LEVELS = ("value", "init", "end", "peak")
 
 # An argument's name means the same thing throughout the library, and so has one range.
 RANGES: dict[str, Range] = {
-    **dict.fromkeys(("decay", "momentum", "b1", "b2"), _DECAY),
-    **dict.fromkeys(("learning_rate", "weight_decay", "eps", "eps_root"), _SIZE),
-    **dict.fromkeys(("rate", "initial_scale", *_LEVELS), _LEVEL),
-    **dict.fromkeys(("factor",), _POSITIVE),
+    **dict.fromkeys(("decay", "momentum", "b1", "b2", "beta", "adam_b1", "adam_b2"), _DECAY),
+    **dict.fromkeys(
+        ("learning_rate", "weight_decay", "eps", "eps_root", "strength", "damping"), _SIZE
+    ),
+    **dict.fromkeys(("adam_learning_rate", "adam_weight_decay", "adam_eps_root"), _SIZE),
+    **dict.fromkeys(("trust_coefficient", "min_norm", "consistent_rms", "step_size"), _SIZE),
+    **dict.fromkeys(("rate", "initial_scale", "initial_accumulator_value", *_LEVELS), _LEVEL),
+    **dict.fromkeys(("factor", "batch_size", "base_batch_size"), _POSITIVE),
     **dict.fromkeys(("every", "steps_per_epoch"), _PERIOD),
-    **dict.fromkeys(("total_steps", "warmup_steps", "milestones"), _STEPS),
+    **dict.fromkeys(("total_steps", "warmup_steps", "milestones", "ns_steps"), _STEPS),
 }
 
 

@@ -10,6 +10,8 @@ import numpy as np
 Tree: TypeAlias = Any
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
 
+_BOXED = (jax.tree_util.GetAttrKey("value"),)
+
 
 def is_none(leaf: Any) -> bool:
     return leaf is None
@@ -65,6 +67,23 @@ def root(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
+def norm(x: jax.Array) -> jax.Array:
+    """The Euclidean norm of all of x, with a slope of 0 at 0."""
+    return root(jnp.sum(squared_magnitude(x)))
+
+
+def restored(trained: Tree, params: Tree) -> Tree:
+    """The inverse of `trainable`: `params`, with the leaves that `trained` has put in."""
+    return jax.tree.map(
+        lambda old, new: old if new is None else new.astype(jnp.result_type(old)), params, trained
+    )
+
+
+def matrices_only(params: Tree) -> Tree:
+    """A mask for the leaves with two or more axes: weights, but not biases or norm scales."""
+    return jax.tree.map(lambda leaf: getattr(leaf, "ndim", 0) >= 2, params)
+
+
 def select(params: Tree, mask: Mask | None) -> Tree:
     """`params` with None in place of the leaves that `mask` leaves out."""
     if mask is None:
@@ -72,9 +91,17 @@ def select(params: Tree, mask: Mask | None) -> Tree:
     # A tree of flags can be callable too: an Equinox module is.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
-    return jax.tree.map(
-        lambda keep, subtree: subtree if keep else jax.tree.map(lambda _: None, subtree),
-        mask,
-        params,
-        is_leaf=is_none,
-    )
+    leaves, structure = jax.tree_util.tree_flatten_with_path(params)
+    # Flags are matched by path, since Flax NNX wraps leaves in boxes in some trees and not others.
+    flags = dict(jax.tree.leaves_with_path(mask, is_leaf=is_none))
+    unboxed = {path[:-1]: flag for path, flag in flags.items() if path[-1:] == _BOXED}
+
+    def is_kept(path: tuple[Any, ...]) -> bool:
+        for end in range(len(path), -1, -1):
+            if path[:end] in flags:
+                return bool(flags[path[:end]])
+        if path in unboxed:
+            return bool(unboxed[path])
+        raise ValueError(f"The mask has no flag for params{jax.tree_util.keystr(path)}.")
+
+    return structure.unflatten([leaf if is_kept(path) else None for path, leaf in leaves])

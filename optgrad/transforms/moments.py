@@ -1,5 +1,6 @@
-"""Running averages of the gradient, and the correction for their start at zero."""
+"""Running statistics of the gradient, and the correction for an average's start at zero."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,12 @@ def _accumulate(moment: Tree, values: Tree, decay: Number, average: bool = True)
 
 @stage()
 def scale_by_momentum(
-    decay: Hyperparameter, *, average: bool = True, nesterov: bool = False, dtype: Any = None
+    decay: Hyperparameter,
+    *,
+    average: bool = True,
+    nesterov: bool = False,
+    delayed: bool = False,
+    dtype: Any = None,
 ) -> Stage:
     """Replace the gradient g by its running average, m = decay·m + (1 − decay)·g.
 
@@ -47,6 +53,7 @@ def scale_by_momentum(
         decay: How much of the past is kept at each step.
         average: If false, use the heavy ball m = decay·m + g, as `optax.trace` does.
         nesterov: Look ahead: return the result of accumulating g once more.
+        delayed: Return m as it was before this gradient, as Lion does.
         dtype: How m is stored. By default like the parameters, but at least float32.
     """
 
@@ -56,7 +63,10 @@ def scale_by_momentum(
     def update(g: Tree, state: MomentState, params: Tree, **_: Any) -> tuple[Tree, MomentState]:
         b = value_at(decay, state.step)
         m = _accumulate(state.moment, g, b, average)
-        return _accumulate(m, g, b, average) if nesterov else m, MomentState(tick(state.step), m)
+        result = leafwise(lambda x, old: old.astype(x.dtype), g, state.moment) if delayed else m
+        return _accumulate(result, g, b, average) if nesterov else result, MomentState(
+            tick(state.step), m
+        )
 
     return Stage.of(init, update)
 
@@ -73,6 +83,28 @@ def mean_square(decay: Hyperparameter, *, initial_scale: Number = 0.0) -> Stage:
         return v, MomentState(tick(state.step), v)
 
     return Stage.of(init, update)
+
+
+def _running(formula: Callable[[Any, Any], jax.Array], start: Number) -> Stage:
+    """Keep and return a real statistic, s = formula(s, g)."""
+
+    def update(g: Tree, state: MomentState, params: Tree, **_: Any) -> tuple[Tree, MomentState]:
+        statistic = leafwise(formula, state.moment, g)
+        return statistic, MomentState(None, statistic)
+
+    return Stage.of(lambda params: MomentState(None, filled_like(params, start, real=True)), update)
+
+
+@stage()
+def sum_of_squares(initial_accumulator_value: Number = 0.0) -> Stage:
+    """Replace the gradient g by s = s + |g|², starting at `initial_accumulator_value`."""
+    return _running(lambda s, g: s + squared_magnitude(g), initial_accumulator_value)
+
+
+@stage()
+def running_max() -> Stage:
+    """Replace a real input by the largest that it has been, or 0 if that is larger."""
+    return _running(lambda s, x: jnp.maximum(s, x.real), 0.0)
 
 
 @stage()

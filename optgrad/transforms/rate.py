@@ -45,3 +45,25 @@ def scale_by_learning_rate(
     )
     made.roles = ((Role.RATE, ""),) if descends else ()
     return made
+
+
+def learning_rate(state: Any) -> jax.Array:
+    """The rate that the last update used, or before any update the rate of the first.
+
+    It finds our learning-rate stages and the `learning_rate` of `optax.inject_hyperparams`, however
+    deeply they are nested. If there are several, it reads the first.
+
+    >>> import optgrad as og
+    >>> float(learning_rate(og.adam(0.5).init(1.0)))
+    0.5
+    """
+
+    def has_rate(node: Any) -> bool:
+        return isinstance(node, RateState) or "learning_rate" in getattr(node, "hyperparams", ())
+
+    for node in filter(has_rate, jax.tree.leaves(state, is_leaf=has_rate)):
+        return node.rate if isinstance(node, RateState) else node.hyperparams["learning_rate"]  # type: ignore[no-any-return]
+    raise ValueError(
+        "This state records no learning rate. Use one of optgrad's optimizers or schedules, or "
+        "wrap Optax's in optax.inject_hyperparams."
+    )

@@ -1,36 +1,29 @@
-"""Stages that pull the weights toward zero."""
+"""Penalties on the weights: as terms of a loss, and as stages.
 
-from collections.abc import Callable
-from typing import Any
+A mask picks the leaves: a tree of flags, a prefix of one, or a function from the parameters to
+either, such as `matrices_only`. By default all real and complex leaves count.
+"""
 
 import jax
+import jax.numpy as jnp
 
-from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
-from optgrad.transforms.leaves import Mask, Tree, is_none, select
-from optgrad.transforms.stage import CountState, Role, Stage, stage
+from optgrad.transforms.hyperparameters import Hyperparameter, Number
+from optgrad.transforms.leaves import Mask, Tree, select, squared_magnitude, trainable
+from optgrad.transforms.per_leaf import per_leaf
+from optgrad.transforms.stage import Role, Stage, stage
 
 
-def _on_weights(
-    formula: Callable[..., jax.Array], mask: Mask | None, *hyperparameters: Hyperparameter
-) -> Stage:
-    """Return formula(g, w, *hyperparameters) for the leaves in the mask, and g for the rest."""
+def l1_penalty(params: Tree, mask: Mask | None = None) -> jax.Array:
+    """Σ|w|, to add to a loss. Unlike that of `jnp.abs`, its gradient is 0 at w = 0."""
+    leaves = jax.tree.leaves(select(trainable(params), mask))
+    terms = (jnp.sum((w * jax.lax.stop_gradient(jnp.sign(w)).conj()).real) for w in leaves)
+    return sum(terms, jnp.asarray(0.0))
 
-    def init(params: Tree) -> CountState:
-        return CountState(start_count(*hyperparameters))
 
-    def update(g: Tree, state: CountState, params: Tree, **_: Any) -> tuple[Tree, CountState]:
-        if params is None and jax.tree.leaves(g):
-            raise ValueError("This stage reads the weights: call update(grads, state, params).")
-        values = [value_at(each, state.step) for each in hyperparameters]
-        result = jax.tree.map(
-            lambda x, w: x if x is None or w is None else formula(x, w, *values),
-            g,
-            g if params is None else select(params, mask),
-            is_leaf=is_none,
-        )
-        return result, CountState(tick(state.step))
-
-    return Stage.of(init, update)
+def l2_penalty(params: Tree, mask: Mask | None = None) -> jax.Array:
+    """Σ|w|², to add to a loss."""
+    leaves = jax.tree.leaves(select(trainable(params), mask))
+    return sum((jnp.sum(squared_magnitude(w)) for w in leaves), jnp.asarray(0.0))
 
 
 @stage(Role.PENALTY)
@@ -42,4 +35,36 @@ def add_decayed_weights(weight_decay: Hyperparameter = 0.0, mask: Mask | None = 
         mask: Which leaves decay: a tree of flags, a prefix of one, or a function from the
             parameters to either. By default all do.
     """
-    return _on_weights(lambda g, w, strength: g + strength * w, mask, weight_decay)
+    return per_leaf(lambda g, w, s: g + s * w, weight_decay, reads_weights=True, mask=mask)
+
+
+@stage(Role.PENALTY)
+def add_l2_penalty(strength: Hyperparameter, mask: Mask | None = None) -> Stage:
+    """Return g + 2·strength·w. First in a chain, it is as if the loss had strength·Σw²."""
+    return per_leaf(lambda g, w, s: g + 2 * s * w, strength, reads_weights=True, mask=mask)
+
+
+@stage(Role.PENALTY)
+def add_l1_penalty(strength: Hyperparameter, mask: Mask | None = None) -> Stage:
+    """Return g + strength·sign(w). First in a chain, it is as if the loss had strength·Σ|w|.
+
+    Weights then hover around zero. `proximal_l1` makes them exactly zero.
+    """
+    return per_leaf(lambda g, w, s: g + s * jnp.sign(w), strength, reads_weights=True, mask=mask)
+
+
+@stage(Role.PROXIMAL)
+def proximal_l1(
+    strength: Hyperparameter, learning_rate: Hyperparameter, mask: Mask | None = None
+) -> Stage:
+    """Shrink the stepped weights toward zero by learning_rate·strength, stopping at exactly zero.
+
+    It goes last in a chain, and takes the same rate as the step. After `sgd` this is proximal
+    gradient descent on the loss plus strength·Σ|w|.
+    """
+
+    def formula(update: jax.Array, w: jax.Array, strength: Number, rate: Number) -> jax.Array:
+        stepped, threshold = w + update, strength * rate
+        return jnp.where(abs(stepped) <= threshold, -w, update - threshold * jnp.sign(stepped))
+
+    return per_leaf(formula, strength, learning_rate, reads_weights=True, mask=mask)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from optgrad.transforms.hyperparameters import Count, checked, is_concrete
-from optgrad.transforms.leaves import Tree, has_dtype, is_none, trainable, widen
+from optgrad.transforms.leaves import Tree, has_dtype, is_none, leafwise, restored, trainable, widen
 
 P = ParamSpec("P")
 S = TypeVar("S", bound="Stage")
@@ -27,6 +27,7 @@ class Role(enum.Enum):
     RATE = enum.auto()
     PENALTY = enum.auto()
     NORMALIZER = enum.auto()
+    PROXIMAL = enum.auto()
 
 
 class CountState(NamedTuple):
@@ -41,6 +42,8 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     name: str = "Stage"
     arguments: Mapping[str, Any] = MappingProxyType({})
     roles: tuple[tuple[Role, str], ...] = ()
+    # Whether its own rule treats each number alike, whichever leaf it is in. See `packed`.
+    is_elementwise: bool = False
 
     @classmethod
     def of(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
@@ -58,7 +61,10 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         ) -> tuple[Tree, Any]:
             given = (updates,) if params is None else (updates, params)
             gradients = jax.tree.map(_gradient, *given, is_leaf=is_none)
-            result, new_state = update(gradients, state, trainable(params), **extra_args)
+            if params is not None and extra_args.get("value_fn"):
+                extra_args["value_fn"] = _on_whole_tree(extra_args["value_fn"], params)
+            weights = None if params is None else leafwise(lambda _, w: widen(w), gradients, params)
+            result, new_state = update(gradients, state, weights, **extra_args)
             return (
                 jax.tree.map(_update, result, *given, is_leaf=is_none),
                 jax.tree.map(_carried, state, new_state),
@@ -74,6 +80,14 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             return line
         body = textwrap.indent(",\n".join(parts), "    ")
         return f"{self.name}(\n{body},\n)"
+
+
+def _on_whole_tree(value_fn: Callable[..., Any], params: Tree) -> Callable[..., Any]:
+    @functools.wraps(value_fn, updated=())
+    def on_trained_leaves(trained: Tree, **keywords: Any) -> Any:
+        return value_fn(restored(trained, params), **keywords)
+
+    return on_trained_leaves
 
 
 def _gradient(leaf: Any, param: Any = 0.0) -> jax.Array | None:
@@ -106,7 +120,9 @@ def _show(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
 
-def stage(role: Role | None = None) -> Callable[[Callable[P, S]], Callable[P, S]]:
+def stage(
+    role: Role | None = None, *, elementwise: bool = True
+) -> Callable[[Callable[P, S]], Callable[P, S]]:
     """Decorate a function that makes a stage: check its arguments and label what it returns."""
 
     def decorate(factory: Callable[P, S]) -> Callable[P, S]:
@@ -118,7 +134,7 @@ def stage(role: Role | None = None) -> Callable[[Callable[P, S]], Callable[P, S]
         def labelled(*args: P.args, **kwargs: P.kwargs) -> S:
             made = factory(*args, **kwargs)
             given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
-            made.name = factory.__name__
+            made.name, made.is_elementwise = factory.__name__, elementwise
             made.arguments = {
                 name: given[name]
                 for name, parameter in parameters.items()

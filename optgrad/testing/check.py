@@ -1,0 +1,66 @@
+"""Check every property of a transformation, and report all that are broken."""
+
+import textwrap
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+
+from optgrad.testing.subject import Subject
+
+
+class PropertyError(AssertionError):
+    """A transformation has broken properties. `failures` says what went wrong with each."""
+
+    def __init__(self, failures: Mapping[str, str]) -> None:
+        self.failures = dict(failures)
+        parts = (f"{name}:\n{textwrap.indent(text, '  ')}" for name, text in failures.items())
+        super().__init__("\n".join([f"Broken: {', '.join(failures)}", *parts]))
+
+
+def check_transform(
+    factory: Callable[..., Any],
+    /,
+    *,
+    also: Collection[str] = (),
+    skip: Collection[str] = (),
+    static: Collection[str] = (),
+    **hyperparams: Any,
+) -> None:
+    """Check that `factory(**hyperparams)` is a sound transformation.
+
+    These are always checked: "pure", "jit", "traces_once", "vmap", "stable_state", "finite",
+    "differentiable" and "trees".
+
+    Args:
+        factory: From hyperparameters to an Optax transformation.
+        also: More properties: "scale_invariant", "permutation_equivariant" or "descends".
+        skip: Properties to leave out.
+        static: Numeric hyperparameters that are not meant to be traced, such as a loop count.
+        **hyperparams: Typical values. Those that are numbers are also mapped and differentiated.
+
+    Raises:
+        PropertyError: Listing every broken property, each with a small input that breaks it.
+
+    >>> import optgrad as og
+    >>> check_transform(og.sgd, learning_rate=0.1, momentum=0.9, also=["descends"])
+    """
+    from optgrad.testing.properties import ALWAYS, ON_REQUEST
+
+    known = ALWAYS | ON_REQUEST
+    also, skip, static = ([x] if isinstance(x, str) else x for x in (also, skip, static))
+    for name in (*also, *skip):
+        if name not in known:
+            raise ValueError(f"There is no property {name!r}. Known: {', '.join(known)}.")
+    subject, failures = Subject(factory, hyperparams, static), {}
+    subject.make()
+    for name in dict.fromkeys(name for name in (*ALWAYS, *also) if name not in skip):
+        try:
+            with jax.default_matmul_precision("highest"):
+                known[name](subject)
+        except Exception as error:
+            kind = "" if type(error) is AssertionError else f"{type(error).__name__}: "
+            cause = str(error).strip().partition("\n")[0]
+            failures[name] = f"{kind}{cause}\nInput: {subject.trying}"
+    if failures:
+        raise PropertyError(failures)

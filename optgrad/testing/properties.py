@@ -1,0 +1,238 @@
+"""What a sound transformation does. Each check raises if the subject does not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optgrad.testing.subject import Subject
+from optgrad.testing.trials import Tree, show, stepped, update
+
+# The squares of these underflow float32, and come near its top.
+_TINY, _HUGE = 1e-30, 1e18
+
+
+def _require(holds: Any, otherwise: str) -> None:
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+def _assert_close(actual: Tree, expected: Tree, what: str, rtol: float = 1e-4) -> None:
+    sizes = [np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(expected)]
+    try:
+        chex.assert_trees_all_close(actual, expected, rtol=rtol, atol=rtol * max(sizes) / 10)
+    except AssertionError:
+        raise AssertionError(f"{what}: {show(actual)} against {show(expected)}") from None
+
+
+def pure(subject: Subject) -> None:
+    """The same call gives the same result, and changes none of its arguments."""
+    transform, (params, gradients) = subject.make(), subject.inputs()
+    state = transform.init(params)
+    for grads in gradients:
+        before = jax.tree.map(_snapshot, (grads, state, params))
+        first = update(transform, grads, state, params)
+        remembered = jax.tree.map(_snapshot, first)
+        after = jax.tree.map(_snapshot, (grads, state, params))
+        _require(before == after, "update changed its arguments in place")
+        second = jax.tree.map(_snapshot, update(transform, grads, state, params))
+        _require(remembered == second, "the same call to update gave two results")
+        state = first[1]
+    used, new = (stepped(each, params, gradients) for each in (transform, subject.make()))
+    _assert_close(used, new, "a used transformation differs from a new one", rtol=0)
+
+
+def _snapshot(leaf: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
+
+
+def jit(subject: Subject) -> None:
+    """Jitted updates equal eager ones."""
+    inputs = subject.inputs()
+    _assert_close(
+        subject.jitted(*inputs), stepped(subject.make(), *inputs), "jit differs from eager"
+    )
+
+
+def traces_once(subject: Subject) -> None:
+    """A jitted update is traced once, however many steps it takes."""
+    subject.jitted(*subject.inputs())
+    _require(
+        subject.traces == 1,
+        f"update was traced {subject.traces} times: the state that it returns differs in type from "
+        "the one that it was given, perhaps by a Python number or a weak type",
+    )
+
+
+def vmap(subject: Subject) -> None:
+    """Mapping over each numeric hyperparameter equals a loop over its values."""
+    numbers = subject.numbers(int, float)
+
+    def other(value: Any) -> Any:
+        if isinstance(value, int):
+            return value - 1 if value > 1 else value + 1
+        return 0.75 * value or 0.01
+
+    def compare(names: list[str]) -> None:
+        base = {name: numbers[name] for name in names}
+        rows = [base, *(base | {name: other(base[name])} for name in names)]
+        columns = {name: np.array([row[name] for row in rows]) for name in names}
+        inputs = subject.inputs(
+            f"vmap over {show(columns)} (if it cannot be traced, list it in static=)"
+        )
+        mapped = jax.jit(jax.vmap(lambda values: stepped(subject.make(**values), *inputs)))(columns)
+        for place, row in enumerate(rows):
+            actual = jax.tree.map(lambda x, place=place: np.asarray(x)[place], mapped)
+            _assert_close(actual, stepped(subject.make(**row), *inputs), "vmap differs from a loop")
+
+    try:
+        # One compilation settles the usual case. Only a failure needs each name tried alone.
+        if numbers:
+            compare(list(numbers))
+    except Exception:
+        for name in numbers:
+            compare([name])
+        compare(list(numbers))
+
+
+def stable_state(subject: Subject) -> None:
+    """The state keeps its structure, shapes and dtypes, so that `lax.scan` can carry it."""
+    float32, bfloat16, float64 = jnp.float32, jnp.bfloat16, jnp.float64
+    for weights, grads in [(float32,) * 2, (bfloat16,) * 2, (float64,) * 2, (bfloat16, float32)]:
+        with jax.enable_x64(weights is float64):
+            gradient = subject.inputs(dtype=grads)[1][0]
+            params, _ = subject.inputs(f"{weights.dtype} params, {grads.dtype} grads", weights)
+
+            def step(params: Tree, gradient: Tree) -> Any:
+                transform = subject.make()
+                state = jax.tree.map(jnp.asarray, transform.init(params))
+                return state, *update(transform, gradient, state, params)
+
+            before, updates, after = jax.eval_shape(step, params, gradient)
+        chex.assert_trees_all_equal_shapes(updates, gradient)
+        _require(
+            jax.tree.structure(before) == jax.tree.structure(after), "the state's structure changes"
+        )
+        for (path, old), new in zip(
+            jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
+        ):
+            _require(
+                (old.dtype, old.shape) == (new.dtype, new.shape),
+                f"state{jax.tree_util.keystr(path)} changes from {old.dtype}{list(old.shape)} to "
+                f"{new.dtype}{list(new.shape)}",
+            )
+
+
+def finite(subject: Subject) -> None:
+    """Updates are finite on zero, tiny and huge gradients, and on zero parameters."""
+    cases = [(0, 1), (_TINY, 1), (_HUGE, 1), (np.array([0, 1]), 1), (1, 0), (0, 0)]
+    for scale, weight_scale in cases:
+        params, gradients = subject.inputs(scale=scale)
+        params = jax.tree.map(lambda w, by=weight_scale: w * by, params)
+        subject.note(params, gradients)
+        updates = subject.jitted(params, gradients)
+        is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(updates))
+        _require(is_finite, f"the updates are {show(updates)}")
+
+
+def differentiable(subject: Subject) -> None:
+    """Derivatives by the gradients and hyperparameters are right, and finite at zero gradients."""
+    with jax.enable_x64():
+        params, gradients = subject.inputs("float64", jnp.float64)
+
+        @jax.jit
+        @jax.value_and_grad
+        def total(inputs: dict[str, Any]) -> Any:
+            updates = stepped(subject.make(**inputs["hyperparams"]), params, inputs["grads"])
+            return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in jax.tree.leaves(updates))
+
+        point = {"grads": gradients, "hyperparams": subject.numbers(float)}
+        leaves, structure = jax.tree_util.tree_flatten_with_path(jax.tree.map(np.asarray, point))
+        values = [leaf for _, leaf in leaves]
+        slopes = jax.tree.leaves(total(structure.unflatten(values))[1])
+        for place, (path, value) in enumerate(leaves):
+            nudge = 1e-6 * value * np.linspace(1, 2, value.size).reshape(value.shape)
+            up, down = (
+                float(total(structure.unflatten([*values[:place], moved, *values[place + 1 :]]))[0])
+                for moved in (np.asarray(value + nudge), np.asarray(value - nudge))
+            )
+            numeric, automatic = (up - down) / 2, float(np.sum(np.asarray(slopes[place]) * nudge))
+            _require(
+                abs(numeric - automatic) <= 1e-3 * abs(numeric) + 1e-13,
+                f"nudging {jax.tree_util.keystr(path)} changes the updates by {numeric:.4g}, but "
+                f"autodiff predicts {automatic:.4g}",
+            )
+        for scale in (np.array([0, 1]), 0):
+            point["grads"] = subject.inputs("float64", jnp.float64, scale)[1]
+            slopes = total(jax.tree.map(np.asarray, point))[1]
+            is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
+            _require(is_finite, f"the derivatives are {show(slopes)}")
+
+
+def trees(subject: Subject) -> None:
+    """Empty and nested trees work, and leaves that are not trainable stay as they are."""
+    params, (grads, *_) = subject.inputs()
+    no_gradient = np.zeros((), jax.dtypes.float0)
+    cases = [
+        ({}, {}),
+        [
+            {"a": [t["b"], (t["w"], {})], "none": None, "empty": jnp.zeros(0)}
+            for t in (params, grads)
+        ],
+        (params | {"count": jnp.int32(5)}, grads | {"count": no_gradient}),
+    ]
+    for tree, gradient in cases:
+        subject.note(tree, [gradient])
+        updates = stepped(subject.make(), tree, [gradient] * 2)[-1]
+        result = optax.apply_updates(tree, updates)
+        chex.assert_trees_all_equal_shapes_and_dtypes(result, tree)
+    _require(result["count"] == 5, f"the integer 5 became {result['count']}")
+
+
+def scale_invariant(subject: Subject) -> None:
+    """Multiplying every gradient by one positive number changes no update."""
+    expected = subject.jitted(*subject.inputs())
+    for scale in (1e3, 0.05):
+        actual = subject.jitted(*subject.inputs(f"against the gradients / {scale}", scale=scale))
+        _assert_close(actual, expected, "the updates depend on the scale", rtol=1e-3)
+
+
+def permutation_equivariant(subject: Subject) -> None:
+    """Reordering the entries along each axis of every leaf reorders the updates in the same way."""
+
+    def permuted(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.roll(x, (1,) * x.ndim, tuple(range(x.ndim))), tree)
+
+    inputs = subject.inputs("against these rolled by 1 along every axis")
+    expected = permuted(subject.jitted(*inputs))
+    _assert_close(subject.jitted(*permuted(inputs)), expected, "the order of entries matters")
+
+
+def descends(subject: Subject) -> None:
+    """Twenty steps lower a convex quadratic whose minimum is away from the origin."""
+    transform, (params, (centre, *_)) = (
+        subject.make(),
+        subject.inputs("loss = Σ(w − grads[0])² / 2"),
+    )
+
+    def loss(params: Tree) -> float:
+        return float(optax.tree.norm(optax.tree.sub(params, centre), squared=True)) / 2
+
+    start, state = loss(params), transform.init(params)
+    for _ in range(20):
+        updates, state = update(transform, optax.tree.sub(params, centre), state, params)
+        params = optax.apply_updates(params, updates)
+    _require(loss(params) < start, f"the loss went from {start:.6g} to {loss(params):.6g}")
+
+
+def _by_name(*checks: Callable[[Subject], None]) -> dict[str, Callable[[Subject], None]]:
+    return {check.__name__: check for check in checks}
+
+
+ALWAYS = _by_name(pure, jit, traces_once, vmap, stable_state, finite, differentiable, trees)
+ON_REQUEST = _by_name(scale_invariant, permutation_equivariant, descends)

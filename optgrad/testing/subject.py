@@ -1,0 +1,80 @@
+"""A transformation under test, and the small input that it is being tried on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optgrad.testing.trials import Tree, show, stepped, update
+
+_PARAMS = {"b": [0.5, -1.5], "w": [[1.0, -2.0], [0.25, 3.0], [-0.75, 2.0]]}
+# Round gradients would cancel exactly under round decays, and put a sign on its discontinuity.
+_GRADIENTS = [
+    {"b": [1.013, -0.523], "w": [[0.317, -1.229], [2.003, 0.719], [-0.431, 1.103]]},
+    {"b": [-0.613, -2.039], "w": [[1.511, 0.223], [-0.857, 0.941], [-1.307, 0.647]]},
+    {"b": [0.829, 1.427], "w": [[-0.541, -0.907], [1.619, -2.111], [0.353, 1.733]]},
+]
+
+
+@dataclasses.dataclass
+class Subject:
+    """What a property is checked on.
+
+    Attributes:
+        trying: The input that was last asked for, which reproduces a failure.
+    """
+
+    factory: Callable[..., Any]
+    hyperparams: Mapping[str, Any]
+    static: Collection[str]
+    trying: str = ""
+
+    def make(self, **changes: Any) -> Any:
+        return self.factory(**{**self.hyperparams, **changes})
+
+    def numbers(self, *kinds: type) -> dict[str, Any]:
+        """The hyperparameters of these Python types that may be traced."""
+        scalars = {
+            name: value.item() if getattr(value, "shape", None) == () else value
+            for name, value in self.hyperparams.items()
+        }
+        return {k: v for k, v in scalars.items() if type(v) in kinds and k not in self.static}
+
+    def inputs(
+        self, note: str = "", dtype: Any = jnp.float32, scale: Any = 1
+    ) -> tuple[Tree, list[Tree]]:
+        """New parameters and three gradients, whose entries are multiplied by `scale`."""
+
+        def arrays(tree: Mapping[str, Any], scale: Any) -> Tree:
+            return {k: jnp.asarray(np.multiply(v, scale).astype(dtype)) for k, v in tree.items()}
+
+        params, gradients = arrays(_PARAMS, 1), [arrays(each, scale) for each in _GRADIENTS]
+        self.note(params, gradients, note)
+        return params, gradients
+
+    def note(self, params: Tree, gradients: list[Tree], note: str = "") -> None:
+        self.trying = f"{note}{'; ' * bool(note)}params={show(params)}, grads={show(gradients)}"
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Any, Callable[..., Any], list[None]]:
+        transform, traces = self.make(), list[None]()
+
+        @jax.jit
+        def step(*arguments: Any) -> Any:
+            traces.append(None)
+            return update(transform, *arguments)
+
+        return transform, step, traces
+
+    def jitted(self, params: Tree, gradients: list[Tree]) -> list[Tree]:
+        """The updates from one jitted `update`, which all properties share."""
+        transform, step, _ = self._compiled
+        return stepped(transform, params, gradients, lambda _, *arguments: step(*arguments))
+
+    @property
+    def traces(self) -> int:
+        return len(self._compiled[2])

@@ -1,0 +1,88 @@
+"""Stages that keep a gradient's direction, in some sense, and set its size."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optgrad.transforms.hyperparameters import Hyperparameter, Number
+from optgrad.transforms.leaves import norm
+from optgrad.transforms.per_leaf import per_leaf
+from optgrad.transforms.stage import Role, Stage, stage
+
+# Jordan's quintic. It trades exact orthogonality for speed: singular values end near 0.7 to 1.2.
+MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+
+
+@stage(Role.NORMALIZER)
+def scale_by_sign() -> Stage:
+    """Return sign(g), which is g / |g| for complex g, and 0 at 0."""
+    return per_leaf(jnp.sign)
+
+
+@stage(Role.NORMALIZER, elementwise=False)
+def scale_by_trust_ratio(
+    min_norm: Hyperparameter = 0.0,
+    trust_coefficient: Hyperparameter = 1.0,
+    eps: Hyperparameter = 0.0,
+) -> Stage:
+    """Return g·trust_coefficient·‖w‖ / (‖g‖ + eps) for each leaf, or g where a norm is 0.
+
+    Norms below `min_norm` count as `min_norm`.
+    """
+
+    def formula(g: jax.Array, w: jax.Array, least: Number, trust: Number, eps: Number) -> jax.Array:
+        g_norm, w_norm = jnp.maximum(norm(g), least), jnp.maximum(norm(w), least)
+        is_zero = (g_norm == 0) | (w_norm == 0)
+        return g * jnp.where(is_zero, 1, trust * w_norm / jnp.where(is_zero, 1, g_norm + eps))
+
+    return per_leaf(formula, min_norm, trust_coefficient, eps, reads_weights=True)
+
+
+@stage(Role.NORMALIZER, elementwise=False)
+def orthogonalize(
+    ns_coeffs: Any = MUON_COEFFICIENTS, ns_steps: int = 5, eps: Hyperparameter = 1e-8
+) -> Stage:
+    """Push the singular values of each matrix toward 1. Other leaves pass unchanged.
+
+    From X = g / (‖g‖ + eps), each Newton-Schulz step is X = aX + (bA + cA²)X with A = XXᴴ.
+
+    Args:
+        ns_coeffs: (a, b, c), or a row of them for each step.
+        ns_steps: The number of steps, unless `ns_coeffs` has rows. It cannot be traced.
+        eps: Keeps the first divisor away from 0.
+    """
+
+    def step(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
+        (a, b, c), gram = coefficients, x @ x.T.conj()
+        return a * x + (b * gram + c * gram @ gram) @ x, None
+
+    def formula(g: jax.Array, eps: Number) -> jax.Array:
+        if g.ndim != 2:
+            return g
+        # The Gram matrix is taken on the shorter side.
+        is_tall, rows = g.shape[0] > g.shape[1], jnp.asarray(ns_coeffs, g.dtype)
+        size = norm(g) + eps
+        x = (g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
+        x, _ = jax.lax.scan(step, x, rows if rows.ndim == 2 else jnp.tile(rows, (ns_steps, 1)))
+        return x.T if is_tall else x
+
+    return per_leaf(formula, eps)
+
+
+@stage(elementwise=False)
+def scale_by_shape(consistent_rms: Hyperparameter | None = None) -> Stage:
+    """Multiply each m×n matrix by √max(1, n / m), so that Muon's rate transfers across widths.
+
+    With `consistent_rms` the factor is consistent_rms·√max(m, n), which gives an orthogonal
+    matrix that root mean square. Other leaves pass unchanged.
+    """
+
+    def formula(g: jax.Array, *rms: Number) -> jax.Array:
+        if g.ndim != 2 or not g.size:
+            return g
+        m, n = g.shape
+        return g * (rms[0] * math.sqrt(max(m, n)) if rms else math.sqrt(max(1, n / m)))
+
+    return per_leaf(formula, *([] if consistent_rms is None else [consistent_rms]))

@@ -1,0 +1,250 @@
+"""Nothing is lost: stores under kills, full disks, damage and misuse."""
+
+import errno
+import ipaddress
+import json
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import xarray as xr
+
+import optgrad as og
+from optgrad.sweeps import engine, store, trainer
+from tests.toys import X, Y, adam, output_of, regression, start_python, sweep
+
+RATES = [0.01, 0.03, 0.1]
+
+
+def stored(path, task=None, optimizer=adam, rates=RATES, **options):
+    options = {"steps": 12, "seeds": 2, "eval_every": 4} | options
+    return sweep(task or regression(), optimizer, og.grid(lr=rates), store=path, **options)
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir() if file.suffix != ".lock"}
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The (row, seed, first step) of every run that is trained."""
+    runs, train = [], trainer.Trainer.train
+
+    def spy(self, chunk, report, until):
+        runs.extend(
+            (row, seed, report.step) for row, seed in zip(report.rows, report.seeds, strict=True)
+        )
+        return train(self, chunk, report, until)
+
+    monkeypatch.setattr(trainer.Trainer, "train", spy)
+    return runs
+
+
+def test_a_store_loads_and_is_not_computed_twice(tmp_path, trained):
+    result = stored(tmp_path, probes=[og.grad_norm])
+    loaded = og.load(tmp_path)
+    xr.testing.assert_identical(loaded.data, result.data)
+    assert {"jax", "optax", "device", "matmul_precision"} <= set(loaded.environment)
+    trained.clear()
+    again = stored(tmp_path, probes=[og.grad_norm])
+    assert not trained
+    xr.testing.assert_identical(again.data, result.data)
+    np.testing.assert_array_equal(again.params()["w"], result.params()["w"])
+
+
+def test_only_new_values_and_seeds_are_computed(tmp_path, trained):
+    stored(tmp_path)
+    trained.clear()
+    more = {"rates": [0.3, *RATES[::-1]], "seeds": 3}
+    result = stored(tmp_path, **more)
+    assert sorted(trained) == [(0, 0, 0), (0, 1, 0), *((row, 2, 0) for row in range(4))]
+    xr.testing.assert_allclose(result.data, stored(None, **more).data, rtol=1e-4)
+    xr.testing.assert_equal(og.load(tmp_path).data, result.data.sortby("lr"))
+    xr.testing.assert_equal(
+        stored(tmp_path, rates=[0.3], seeds=1).data, result.data.isel(lr=[0], seed=[0])
+    )
+
+
+def test_a_pruned_sweep_is_the_same_whatever_the_store_held(tmp_path):
+    options = {"prune": og.halving(2, 2), "steps": 16}
+    stored(tmp_path, rates=[1e-4, 1e-3], **options)
+    rates = [1e-4, 1e-3, 0.01, 0.03, 0.1]
+    result = stored(tmp_path, rates=rates, **options)
+    xr.testing.assert_allclose(result.data, stored(None, rates=rates, **options).data, rtol=1e-4)
+    xr.testing.assert_equal(og.load(tmp_path).data, result.data)
+
+
+CHANGES = {
+    "the data": {"task": regression(train=(X[:50], -Y[:50]))},
+    "batch size": {"task": regression(batch_size=10)},
+    "initial parameters": {
+        "task": regression(init=lambda key: {"w": jnp.ones((3, 5)), "v": jnp.ones(5)})
+    },
+    "loss or metrics": {"task": regression(metrics=None)},
+    "the optimizer": {"optimizer": lambda lr: og.adam(lr, b2=0.9991)},
+    "steps was 12 and is now 13": {"steps": 13},
+}
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_different_sweep_is_refused_with_the_reason(tmp_path, reason):
+    stored(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(og.StoreError, match=reason):
+        stored(tmp_path, **CHANGES[reason])
+    assert contents(tmp_path) == before
+
+
+def test_a_second_writer_is_refused(tmp_path, monkeypatch):
+    refusals, add = [], store.Store.add
+
+    def intrude(self, reports):
+        if not refusals:
+            with pytest.raises(og.StoreError, match="Another sweep is writing") as refusal:
+                stored(tmp_path)
+            refusals.append(refusal)
+        add(self, reports)
+
+    monkeypatch.setattr(store.Store, "add", intrude)
+    assert stored(tmp_path).is_complete
+    assert refusals
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip"])
+@pytest.mark.parametrize("pattern", ["results-*", "sweep.json"])
+def test_a_damaged_file_is_named_and_the_rest_loads(tmp_path, damage, pattern):
+    stored(tmp_path, seeds=1)
+    (victim,) = tmp_path.glob(pattern)
+    whole = stored(tmp_path)
+    data = bytearray(victim.read_bytes())
+    data[data.index(b"NUMPY" if victim.suffix == ".npz" else b"0.03") + 3] ^= 1
+    victim.write_bytes(data[:100] if damage == "truncate" else data)
+    with pytest.warns(UserWarning, match=victim.name):
+        finished = og.load(tmp_path).data.finished
+    assert finished.sum("lr").values.tolist() == [0 if victim.suffix == ".npz" else 3, 3]
+    with pytest.warns(UserWarning, match=victim.name):
+        xr.testing.assert_allclose(stored(tmp_path).data, whole.data, rtol=1e-4)
+
+
+def test_a_full_disk_stops_the_sweep_and_it_resumes_in_the_middle(tmp_path, monkeypatch, trained):
+    def optimizer(lr):
+        # Keys and bfloat16 are the kinds of state that a file does not hold as they are.
+        return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.adam(lr, mu_dtype=jnp.bfloat16))
+
+    expected, write, written = stored(None, optimizer=optimizer), store.write_reports, []
+
+    def fill_up(file, reports):
+        written.append(reports)
+        if len(written) > 1:
+            file.write(b"half a file")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(file, reports)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "_SNAPSHOT_SECONDS", -1e3)
+        patch.setattr(store, "write_reports", fill_up)
+        with pytest.raises(OSError, match="No space"):
+            stored(tmp_path, optimizer=optimizer)
+    assert not og.load(tmp_path).is_complete
+    trained.clear()
+    xr.testing.assert_identical(stored(tmp_path, optimizer=optimizer).data, expected.data)
+    assert any(start > 0 for _, _, start in trained)
+    assert not [*tmp_path.glob("snapshot*"), *tmp_path.glob("*.partial")]
+
+
+def test_a_version_1_store_opens_and_a_newer_one_is_refused(tmp_path):
+    path = shutil.copytree(Path(__file__).parent / "store-v1", tmp_path / "store")
+    data = og.load(path).data
+    np.testing.assert_allclose(data.train_loss.sel(lr=0.5, seed=1), 0.25**data.step / 2)
+    np.testing.assert_allclose(data.grad_norm.sel(lr=0.5, seed=1), 0.5 ** data["update"])
+    assert data.diverged_at.sel(lr=1025).values.tolist() == [7, 7]
+    (path / "sweep.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(og.StoreError, match="format version 2"):
+        og.load(path)
+
+
+# Seven configurations and three seeds divide evenly among neither two processes nor four devices.
+LONG = {
+    "rates": [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3],
+    "seeds": 3,
+    "steps": 400,
+    "eval_every": 10,
+}
+SCRIPT = """
+import json, signal, sys, time, jax
+signal.signal(signal.SIGINT, signal.default_int_handler)
+path, delay, *cluster = sys.argv[1:]
+if cluster:
+    address, rank = cluster
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+from optgrad.sweeps import engine, trainer
+from tests.sweeps.test_store import LONG, stored
+engine._SNAPSHOT_SECONDS, train, used = 0.1, trainer.Trainer.train, set()
+def slowly(self, *arguments):
+    used.add(self.device.id)
+    for carry in train(self, *arguments):
+        time.sleep(float(delay))
+        yield carry
+trainer.Trainer.train = slowly
+losses = stored(path, **LONG).data.val_loss.values.tolist()
+print(json.dumps([losses, len(used)]))
+"""
+
+
+def start(path, delay, *cluster, devices=1):
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    return start_python(SCRIPT, path, delay, *cluster, **environment)
+
+
+def results_of(process):
+    return json.loads(output_of(process).splitlines()[-1])
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_sweep_resumes_on_another_number_of_devices(tmp_path, trained, how):
+    process = start(tmp_path, 0.2, devices=4 if how == signal.SIGKILL else 1)
+    try:
+        while not any(tmp_path.glob("snapshot-*.npz")):
+            assert process.poll() is None, process.communicate()[1]
+            time.sleep(0.02)
+    finally:
+        process.send_signal(how)
+        process.communicate()
+    assert not og.load(tmp_path).is_complete
+    resumed = stored(tmp_path, **LONG)
+    assert any(start > 0 for _, _, start in trained)
+    xr.testing.assert_allclose(resumed.data, stored(None, **LONG).data, rtol=1e-4)
+
+
+def test_runs_spread_over_all_devices(tmp_path):
+    losses, devices = results_of(start(tmp_path, 0, devices=4))
+    assert devices == 4
+    np.testing.assert_allclose(losses, stored(None, **LONG).data.val_loss, rtol=1e-4)
+
+
+def test_two_processes_share_a_sweep(tmp_path):
+    addresses = socket.getaddrinfo(socket.gethostname(), None)
+    if not all(ipaddress.ip_address(each[4][0]).is_loopback for each in addresses):
+        pytest.skip("JAX's CPU collectives bind the host name's address, which is not loopback.")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    stored(tmp_path, **LONG | {"rates": LONG["rates"][:2], "seeds": 1})
+    processes = [start(tmp_path, 0, address, rank) for rank in range(2)]
+    try:
+        (first, used_first), (second, used_second) = map(results_of, processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert first == second == og.load(tmp_path).data.val_loss.values.tolist()
+    assert used_first == used_second == 1
+    np.testing.assert_allclose(first, stored(None, **LONG).data.val_loss, rtol=1e-4)
