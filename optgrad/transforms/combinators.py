@@ -16,9 +16,19 @@ from optgrad.transforms.hyperparameters import (
     tick,
     value_at,
 )
-from optgrad.transforms.leaves import Mask, Tree, leafwise, root, select, squared_magnitude
+from optgrad.transforms.leaves import (
+    Mask,
+    Tree,
+    leafwise,
+    root,
+    select,
+    squared_magnitude,
+    traced_once,
+)
+from optgrad.transforms.moments import weighted_sum
 from optgrad.transforms.stage import Role, Stage, stage
 
+_TINY = float(jnp.finfo(jnp.float32).tiny)
 _AFTER_THE_RATE = {
     Role.RATE: "each flips the sign, so together they would climb the loss. Keep one; to schedule "
     "an optimizer, pass the schedule as its learning_rate",
@@ -143,6 +153,17 @@ def _side_by_side(
     return Stage.of(init, update)
 
 
+@traced_once
+def _quotient(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.Array:
+    divisor = root(d.real + eps_root) + eps
+    return n / jnp.where(divisor == 0, 1, divisor)
+
+
+@traced_once
+def _quotient_by_root_alone(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.Array:
+    return n * jax.lax.rsqrt(d.real + eps_root)
+
+
 @stage(Role.NORMALIZER)
 def divide_by_root(
     numerator: optax.GradientTransformation,
@@ -156,10 +177,9 @@ def divide_by_root(
     The result and its derivatives stay finite where g is 0, even with eps = 0.
     """
 
-    def formula(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.Array:
-        divisor = root(d.real + eps_root) + eps
-        return n / jnp.where(divisor == 0, 1, divisor).astype(n.dtype)
-
+    formula = _quotient
+    if isinstance(eps, float) and eps == 0 and isinstance(eps_root, float) and eps_root > _TINY:
+        formula = _quotient_by_root_alone
     return _side_by_side(formula, numerator, denominator, eps, eps_root)
 
 
@@ -170,7 +190,7 @@ def mix(
     decay: Hyperparameter,
 ) -> Stage:
     """Feed g to both stages and return decay·first + (1 − decay)·second."""
-    return _side_by_side(lambda x, y, b: b * x + complement(b) * y, first, second, decay)
+    return _side_by_side(lambda x, y, b: weighted_sum(x, y, b, complement(b)), first, second, decay)
 
 
 @stage()

@@ -1,14 +1,15 @@
 """Which leaves of a tree are trained, and in what precision."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 Tree: TypeAlias = Any
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _BOXED = (jax.tree_util.GetAttrKey("value"),)
 
@@ -20,8 +21,14 @@ def is_none(leaf: Any) -> bool:
 def has_dtype(leaf: Any, kind: Any) -> bool:
     """Whether `leaf` is an array or a Python number whose type falls under `kind`."""
     if isinstance(leaf, bool | int | float | complex):
-        return bool(np.issubdtype(type(leaf), kind))
-    return hasattr(leaf, "dtype") and bool(jax.dtypes.issubdtype(leaf.dtype, kind))
+        return _falls_under(type(leaf), kind)
+    return hasattr(leaf, "dtype") and _falls_under(leaf.dtype, kind)
+
+
+# Every stage asks this of every leaf, so it shows in the time to trace.
+@functools.cache
+def _falls_under(dtype: Any, kind: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, kind))
 
 
 def widen(leaf: Any) -> jax.Array:
@@ -45,6 +52,11 @@ def leafwise(formula: Callable[..., Any], *trees: Tree) -> Tree:
     )
 
 
+def traced_once(formula: F) -> F:
+    """Trace a formula of several operations once for each shape of leaf, and not for each leaf."""
+    return cast(F, jax.jit(formula, inline=True))
+
+
 def filled_like(params: Tree, value: Any = 0, *, dtype: Any = None, real: bool = False) -> Tree:
     """Per-parameter state that holds `value`, and is sharded as the parameters are."""
 
@@ -62,11 +74,19 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
+@jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
     """√x, with a slope of 0 at 0, where the true slope would turn every gradient into NaN."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return jnp.sqrt(x)
 
 
+@root.defjvp
+def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    y = root(*primals)
+    return y, tangents[0] * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y))
+
+
+@traced_once
 def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm of all of x, with a slope of 0 at 0."""
     return root(jnp.sum(squared_magnitude(x)))

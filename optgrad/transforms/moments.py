@@ -15,7 +15,7 @@ from optgrad.transforms.hyperparameters import (
     tick,
     value_at,
 )
-from optgrad.transforms.leaves import Tree, filled_like, leafwise, squared_magnitude
+from optgrad.transforms.leaves import Tree, filled_like, leafwise, squared_magnitude, traced_once
 from optgrad.transforms.stage import Stage, stage
 
 
@@ -33,9 +33,14 @@ class BiasCorrectionState(NamedTuple):
     weight: jax.Array
 
 
+@traced_once
+def weighted_sum(m: jax.Array, x: jax.Array, decay: Number, share: Number) -> jax.Array:
+    return decay * m.astype(x.dtype) + share * x
+
+
 def _accumulate(moment: Tree, values: Tree, decay: Number, average: bool = True) -> Tree:
     share = complement(decay) if average else 1
-    return leafwise(lambda x, m: decay * m.astype(x.dtype) + share * x, values, moment)
+    return leafwise(lambda x, m: weighted_sum(m, x, decay, share), values, moment)
 
 
 @stage()
@@ -127,8 +132,9 @@ def scale_by_bias_correction(decay: Hyperparameter, *, ahead: bool = False) -> S
     ) -> tuple[Tree, BiasCorrectionState]:
         b, one = value_at(decay, state.step), jnp.ones_like(state.weight)
         weight = _accumulate(state.weight, one, b)
+        # One division here spares one for each parameter.
         scale = 1 / (_accumulate(weight, one, b) if ahead else weight)
-        corrected = leafwise(lambda x: x * scale.astype(x.dtype), g)
+        corrected = leafwise(lambda x: x * scale, g)
         return corrected, BiasCorrectionState(tick(state.step), weight)
 
     return Stage.of(init, update)

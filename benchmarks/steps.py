@@ -1,0 +1,72 @@
+"""One jitted step of each optimizer against its Optax twin. Run `python -m benchmarks.steps`."""
+
+import functools
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optgrad as og
+from benchmarks.timing import interleaved, print_header, print_row
+
+# name: (the leaves' shapes, steps in one timing)
+TREES = {
+    "6 small": ([(32, 32), (32,)] * 3, 1000),
+    "200 small": ([(16, 16), (16,)] * 100, 50),
+    "25M": ([(2500, 1000)] * 10, 2),
+}
+NAMES = ["sgd", "rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon"]
+
+
+def twins(name):
+    if name == "packed adamw":
+        return og.packed(og.adamw(1e-3)), optax.adamw(1e-3)
+    options = {"sgd": {"momentum": 0.9}, "rmsprop": {"eps_in_sqrt": False}}.get(name, {})
+    theirs = optax.contrib.muon if name == "muon" else getattr(optax, name)
+    return getattr(og, name)(1e-3, **options), theirs(1e-3, **options)
+
+
+class Stepper:
+    def __init__(self, optimizer, shapes):
+        self.optimizer, self.grads = optimizer, [jnp.full(shape, 0.5) for shape in shapes]
+        params = [jnp.ones(shape) for shape in shapes]
+        self.carry = params, optimizer.init(params)
+        self.state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry[1]))
+
+    def compile(self):
+        def step(carry, grads):
+            updates, state = self.optimizer.update(grads, carry[1], carry[0])
+            return optax.apply_updates(carry[0], updates), state
+
+        jax.clear_caches()
+        start = time.perf_counter()
+        self.step = jax.jit(step, donate_argnums=0)
+        self.step.lower(self.carry, self.grads).compile()
+        return time.perf_counter() - start
+
+    def run(self, count):
+        start = time.perf_counter()
+        for _ in range(count):
+            self.carry = self.step(self.carry, self.grads)
+        jax.block_until_ready(self.carry)
+        return (time.perf_counter() - start) / count
+
+
+def main(names=()):
+    title = "Optimizer steps: speed-up over Optax (and compile time as a share of Optax's)"
+    print_header(title, "Optimizer", *TREES, "State bytes over Optax's")
+    for name in names or [*NAMES, "packed adamw"]:
+        cells = []
+        for shapes, count in TREES.values():
+            both = dict(enumerate(Stepper(optimizer, shapes) for optimizer in twins(name)))
+            compiling = interleaved({k: each.compile for k, each in both.items()}, 3)
+            turns = {k: functools.partial(each.run, count) for k, each in both.items()}
+            running = interleaved(turns, 3 if name == "muon" else 15)
+            cells.append(f"{running[1] / running[0]:.2f} ({compiling[0] / compiling[1]:.2f})")
+        print_row(name, *cells, f"{both[0].state_bytes - both[1].state_bytes:+}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
