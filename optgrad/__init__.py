@@ -1,6 +1,8 @@
 """Composable JAX optimizers, and fast sweeps over their hyperparameters."""
 
 from optgrad import tasks, testing
+from optgrad.gradient_check import GradientCheck, check_gradient
+from optgrad.minimization import Solution, minimize
 from optgrad.optimizers import adagrad, adam, adamw, amsgrad, lamb, lion, muon, nadam, rmsprop, sgd
 from optgrad.schedules import (
     Schedule,
@@ -17,6 +19,9 @@ from optgrad.schedules import (
     warmup_cosine,
     with_warmup,
 )
+from optgrad.second_order.curvature import Curvature, curvature, sharpness
+from optgrad.second_order.hessian import hessian
+from optgrad.second_order.newton import newton, scale_by_newton
 from optgrad.sweeps.halving import halving
 from optgrad.sweeps.manifest import StoreError
 from optgrad.sweeps.plan import Plan, plan
@@ -54,13 +59,17 @@ from optgrad.transforms.regularization import (
     l2_penalty,
     proximal_l1,
 )
+from optgrad.transforms.search import random_search
 from optgrad.transforms.stage import Stage
 
 __all__ = [
     "Best",
+    "Curvature",
+    "GradientCheck",
     "Plan",
     "Result",
     "Schedule",
+    "Solution",
     "Space",
     "Stage",
     "StoreError",
@@ -73,13 +82,16 @@ __all__ = [
     "add_l2_penalty",
     "amsgrad",
     "chain",
+    "check_gradient",
     "constant",
     "cosine_decay",
+    "curvature",
     "divide_by_root",
     "exp_decay",
     "grad_norm",
     "grid",
     "halving",
+    "hessian",
     "identity",
     "inverse_sqrt_decay",
     "inverse_time_decay",
@@ -95,9 +107,11 @@ __all__ = [
     "matrices_only",
     "mean_square",
     "milestone_decay",
+    "minimize",
     "mix",
     "muon",
     "nadam",
+    "newton",
     "orthogonalize",
     "packed",
     "per_epoch",
@@ -105,18 +119,21 @@ __all__ = [
     "plan",
     "proximal_l1",
     "random",
+    "random_search",
     "rmsprop",
     "running_max",
     "scale_by_adam",
     "scale_by_bias_correction",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_newton",
     "scale_by_rms",
     "scale_by_shape",
     "scale_by_sign",
     "scale_by_trust_ratio",
     "scale_for_batch_size",
     "sgd",
+    "sharpness",
     "sobol",
     "split",
     "step_decay",

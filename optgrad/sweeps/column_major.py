@@ -15,16 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from optgrad.sweeps.jaxprs import CALLS, bind, equations, interpret
+from optgrad.jaxprs import CALLS, ELEMENTWISE, bind, equations, interpret
 
 _LANES = 16
-_ELEMENTWISE = frozenset({
-    "abs", "add", "add_any", "and", "atan2", "clamp", "conj", "convert_element_type", "copy", "cos",
-    "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "ge", "gt", "integer_pow",
-    "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
-    "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
-    "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor",
-})  # fmt: skip
 # Operations that need only their parameters renumbered: those that name axes, and those that
 # have an entry for each axis.
 _NAMES_AXES = {
@@ -95,7 +88,7 @@ def _product(eqn: JaxprEqn, inputs: list[Any], order: Sequence[int]) -> Any:
 def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
     rank = getattr(eqn.invars[0].aval, "ndim", 0) if inputs else 0
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return bind(eqn, inputs)
     if name in CALLS:
         body = params[CALLS[name]]

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optgrad.sweeps.jaxprs import bind, interpret
+from optgrad.jaxprs import bind, inlined
 
 # Each tap of the kernel is one more slice to compile, and one more copy of the input to hold.
 _MAX_TAPS = 49
@@ -67,14 +67,9 @@ def _as_product(eqn: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array
 
 
 def _rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    if eqn.primitive.name == "jit":
-        body = eqn.params["jaxpr"]
-        return interpret(body.jaxpr, [*body.consts, *inputs], _rule)
     return [_as_product(eqn, *inputs)] if is_small_convolution(eqn) else bind(eqn, inputs)
 
 
 def with_products(function: Callable[[], Any]) -> Any:
     """The result of `function()`, computed with its small convolutions done as products."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    outputs = interpret(traced.jaxpr, traced.consts, _rule)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return inlined(function, _rule)

@@ -19,9 +19,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.jaxprs import size_of
 from optgrad.sweeps.grouping import Group
 from optgrad.sweeps.hardware import Width
-from optgrad.sweeps.jaxprs import size_of
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records, Report
 from optgrad.sweeps.trainer import Chunk, Trainer, opening_report

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps import jaxprs
+from optgrad import jaxprs
 from optgrad.sweeps.configs import Configs, describe, taken_by
 from optgrad.sweeps.halving import Halving
 from optgrad.sweeps.hardware import Hardware, Width

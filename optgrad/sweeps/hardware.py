@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from optgrad.sweeps.jaxprs import equations
+from optgrad.jaxprs import equations
 from optgrad.sweeps.run import Run, Traced
 
 # A CPU chunk is sized so that its live values stay in a core's cache. The footprint counts values

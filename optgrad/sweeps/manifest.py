@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.sweeps.configs import Configs, describe, merge
+from optgrad.sweeps.fingerprints import digest
 from optgrad.sweeps.grouping import Group
-from optgrad.sweeps.jaxprs import digest
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records
 from optgrad.sweeps.run import Traced

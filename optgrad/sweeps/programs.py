@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optgrad.jaxprs import interpret
 from optgrad.sweeps.column_major import flip, interpret_reversed
 from optgrad.sweeps.hardware import Width
-from optgrad.sweeps.jaxprs import interpret
 from optgrad.sweeps.run import Carry, Traced
 
 # Enough for the sweeps of one script. Each holds a few megabytes of machine code.

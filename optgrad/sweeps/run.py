@@ -10,7 +10,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from numpy.typing import NDArray
 
-from optgrad.sweeps import jaxprs
+from optgrad import jaxprs
+from optgrad.sweeps.fingerprints import fingerprint
 
 HEALTHY = -1
 
@@ -26,7 +27,7 @@ class Traced:
     @functools.cached_property
     def fingerprint(self) -> Hashable:
         trees = jax.tree.structure((self.inputs, self.outputs))
-        return jaxprs.fingerprint(self.closed.jaxpr), trees
+        return fingerprint(self.closed.jaxpr), trees
 
     @functools.cached_property
     def footprint(self) -> int:

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optgrad.sweeps import column_major, convolutions, jaxprs
+from optgrad import jaxprs
+from optgrad.sweeps import column_major, convolutions
 from optgrad.sweeps.probes import Probes, observe
 from optgrad.sweeps.run import HEALTHY, Block, Carry, Run, Traced
 from optgrad.sweeps.task import Task, Tree, count_examples

@@ -54,10 +54,12 @@ RANGES: dict[str, Range] = {
     ),
     **dict.fromkeys(("adam_learning_rate", "adam_weight_decay", "adam_eps_root"), _SIZE),
     **dict.fromkeys(("trust_coefficient", "min_norm", "consistent_rms", "step_size"), _SIZE),
-    **dict.fromkeys(("rate", "initial_scale", "initial_accumulator_value", *_LEVELS), _LEVEL),
+    **dict.fromkeys(
+        ("rate", "tolerance", "initial_scale", "initial_accumulator_value", *_LEVELS), _LEVEL
+    ),
     **dict.fromkeys(("factor", "batch_size", "base_batch_size"), _POSITIVE),
     **dict.fromkeys(("every", "steps_per_epoch"), _PERIOD),
-    **dict.fromkeys(("total_steps", "warmup_steps", "milestones", "ns_steps"), _STEPS),
+    **dict.fromkeys(("total_steps", "warmup_steps", "milestones", "ns_steps", "max_steps"), _STEPS),
 }
 
 

@@ -1,0 +1,86 @@
+"""Traced functions: running them under other rules, and sizing them."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+Rule = Callable[[JaxprEqn, list[Any]], list[Any]]
+
+# Calls that only wrap a body, by the parameter that holds it.
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+ELEMENTWISE = frozenset({
+    "abs", "add", "add_any", "and", "atan2", "clamp", "conj", "convert_element_type", "copy", "cos",
+    "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "ge", "gt", "integer_pow",
+    "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
+    "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
+    "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor",
+})  # fmt: skip
+
+
+def bind(eqn: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
+    """Apply an equation to new inputs, optionally with some of its parameters changed."""
+    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def interpret(jaxpr: Jaxpr, inputs: Sequence[Any], rule: Rule = bind) -> list[Any]:
+    """Evaluate `jaxpr` on its constants followed by its arguments, with `rule` for each step."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def inlined(function: Callable[[], Any], rule: Rule = bind) -> Any:
+    """The result of `function()`, with jitted calls opened up and `rule` used for each step."""
+
+    def opening(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive.name != "jit":
+            return rule(eqn, inputs)
+        body = eqn.params["jaxpr"]
+        return interpret(body.jaxpr, [*body.consts, *inputs], opening)
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.structure(shapes).unflatten(interpret(traced.jaxpr, traced.consts, opening))
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Any:
+    """`jax.jit(function)(*args)`, but arrays in the closure are passed in and not compiled in."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    run = jax.jit(lambda inputs: interpret(traced.jaxpr, inputs), inline=True)
+    return jax.tree.structure(shapes).unflatten(run([*traced.consts, *jax.tree.leaves(args)]))
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def depends(jaxpr: Jaxpr, sources: Collection[Any]) -> bool:
+    """Whether any output is computed from the source variables."""
+    reached = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
+            reached.update(eqn.outvars)
+    return any(not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars)
+
+
+def size_of(avals: Sequence[Any]) -> int:
+    """The bytes in some arrays."""
+    return sum(math.prod(a.shape) * a.dtype.itemsize for a in avals if hasattr(a, "dtype"))
+
+
+def footprint(jaxpr: Jaxpr) -> int:
+    """The bytes in every intermediate value: a generous bound on the working memory."""
+    leaves = (eqn for eqn in equations(jaxpr) if eqn.primitive.name not in CALLS)
+    return size_of([var.aval for eqn in leaves for var in eqn.outvars])

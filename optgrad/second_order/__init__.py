@@ -1,0 +1,1 @@
+"""The exact Hessian, and what is built on it."""

@@ -1,0 +1,118 @@
+"""The Hessian's spectrum: all of it for small models, and its top for large ones."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optgrad import jaxprs
+from optgrad.second_order.factorization import epsilon, natural_scale, scaled
+from optgrad.second_order.flat import MAX_PARAMS, Flat
+from optgrad.second_order.hessian import of_leaves
+from optgrad.transforms.leaves import Tree
+
+
+class Curvature(NamedTuple):
+    """The curvature at a point.
+
+    Attributes:
+        eigenvalues: The Hessian's, in ascending order.
+        condition_number: The largest of their sizes over the smallest.
+        positive: How many are positive beyond rounding.
+        negative: How many are negative beyond rounding.
+        gradient_norm: Near 0 if the point is stationary, which `kind` takes for granted.
+    """
+
+    eigenvalues: jax.Array
+    condition_number: jax.Array
+    positive: jax.Array
+    negative: jax.Array
+    gradient_norm: jax.Array
+
+    @property
+    def kind(self) -> Any:
+        """One of "minimum", "maximum", "saddle", or "flat" if the Hessian cannot tell."""
+        size, up, down = (
+            self.eigenvalues.shape[-1],
+            np.asarray(self.positive),
+            np.asarray(self.negative),
+        )
+        cases = [np.isnan(self.eigenvalues).any(axis=-1), up == size, down == size, up * down > 0]
+        return np.select(cases, ["not finite", "minimum", "maximum", "saddle"], "flat").tolist()
+
+
+def curvature(
+    fn: Callable[..., Any], params: Tree, *args: Any, max_params: int = MAX_PARAMS
+) -> Curvature:
+    """The Hessian's eigenvalues at `params`, its condition number, and the kind of point.
+
+    >>> curvature(lambda p: p[0] ** 2 - p[1] ** 2, jnp.zeros(2)).kind
+    'saddle'
+    """
+    flat = Flat.of(params)
+    flat.check_dense(max_params)
+    loss = flat.function(fn, *args)
+
+    def measure() -> Curvature:
+        hessian = of_leaves(loss, flat)
+        values = jnp.linalg.eigvalsh(hessian)
+        # Scaling keeps the signs, and tells a small eigenvalue from a rounded zero.
+        signs = jnp.linalg.eigvalsh(scaled(hessian, natural_scale(hessian)))
+        noise = 16 * epsilon(hessian) * abs(signs).max()
+        smallest = abs(values).min()
+        return Curvature(
+            values,
+            jnp.where(smallest == 0, jnp.inf, abs(values).max() / smallest),
+            jnp.sum(signs > noise),
+            jnp.sum(signs < -noise),
+            jnp.linalg.norm(flat.ravel(jax.grad(loss)(flat.leaves))),
+        )
+
+    return jaxprs.compiled(measure)  # type: ignore[no-any-return]
+
+
+def lanczos(
+    loss: Callable[..., Any], flat: Flat, start: jax.Array | None, iterations: int
+) -> jax.Array:
+    """The Hessian's projection on the Krylov space of `start`, or of a random vector.
+
+    It is tridiagonal, and takes the memory of three vectors. If the space runs out, the remaining
+    rows repeat the first diagonal entry, which lies within the spectrum.
+    """
+    _, product = jax.linearize(jax.grad(lambda x: loss(flat.unravel(x))), flat.ravel(flat.leaves))
+    if start is None:
+        start = jax.random.normal(jax.random.key(0), (flat.size,), flat.dtype)
+
+    def step(carry: Any, _: None) -> Any:
+        previous, vector, coupling = carry
+        image = product(vector)
+        diagonal = jnp.sum(image * vector)
+        rest = image - diagonal * vector - coupling * previous
+        size = jnp.linalg.norm(rest)
+        size = jnp.where(size <= 8 * epsilon(rest) * jnp.linalg.norm(image), 0, size)
+        following = rest / jnp.where(size == 0, jnp.inf, size)
+        return (vector, following, size), (diagonal, size, vector.any())
+
+    unit = start / jnp.maximum(jnp.linalg.norm(start), jnp.finfo(flat.dtype).tiny)
+    carry = jnp.zeros_like(unit), unit, jnp.zeros((), flat.dtype)
+    _, (diagonal, beside, is_live) = lax.scan(step, carry, length=iterations)
+    diagonal = jnp.where(is_live, diagonal, diagonal[0])
+    return jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
+
+
+def sharpness(fn: Callable[..., Any], params: Tree, *args: Any, iterations: int = 40) -> jax.Array:
+    """The largest eigenvalue of the Hessian of `fn(params, *args)`, without forming the matrix.
+
+    It takes `iterations` Hessian-vector products, and approaches the true value from below.
+    Gradient descent on a quadratic diverges at rates above 2 / sharpness.
+
+    >>> round(float(sharpness(lambda p: p[0] ** 2 - 5 * p[1] ** 2, jnp.ones(2))), 4)
+    2.0
+    """
+    flat = Flat.of(params)
+    flat.check_real()
+    loss = flat.function(fn, *args)
+    return jaxprs.compiled(lambda: jnp.linalg.eigvalsh(lanczos(loss, flat, None, iterations))[-1])  # type: ignore[no-any-return]

@@ -1,0 +1,120 @@
+"""The Hessian's blocks between dense layers, as matrix products over the examples.
+
+For Z = X·W, the gradient is Xᵀ·G, where G is the gradient by Z. Nudging W[i, j] moves row n of Z
+by X[n, i] in column j. Since rows do not interact, the effect on row n of any later X' and G' is
+X[n, i] times the effect (δX', δG') of nudging all of column j by 1. So one directional derivative
+for each output unit j gives the rows of every input unit i at once:
+
+    H[(i, j), (a, b)] = Σₙ X[n, i] · (X'[n, a]·δG'[n, b] + δX'[n, a]·G'[n, b])
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from optgrad import jaxprs
+from optgrad.second_order.separability import Layer
+
+# The bracket above is formed for this many numbers at a time, which keeps it in the cache.
+_BLOCK = 2**18
+
+
+def tapped(traced: ClosedJaxpr, layers: list[Layer], held: list[jax.Array]) -> Callable[..., Any]:
+    """A function from (nudges, leaves) to the loss and each layer's X, with the examples last.
+
+    Each layer's product uses its `held` leaf, so that derivatives by `leaves` see only other uses,
+    and its result has the nudge added, if that is not None.
+    """
+    places = {id(layer.eqn): place for place, layer in enumerate(layers)}
+
+    def loss(nudges: list[Any], leaves: list[jax.Array]) -> Any:
+        seen: list[Any] = [None] * len(layers)
+
+        def rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+            if id(eqn) not in places:
+                return jaxprs.bind(eqn, inputs)
+            place = places[id(eqn)]
+            layer, summed = layers[place], eqn.params["dimension_numbers"][0]
+            x, w = inputs[1 - layer.side], held[layer.leaf]
+            seen[place] = x.T if summed[1 - layer.side][0] else x
+            w = w if layer.is_transposed else w.T
+            z = jnp.matmul(w, seen[place], precision="highest")
+            z = z if nudges[place] is None else z + nudges[place].reshape(z.shape)
+            return [z if layer.example_axis else z.T]
+
+        return jaxprs.interpret(traced.jaxpr, [*traced.consts, *leaves], rule)[0], seen
+
+    return loss
+
+
+def _contract(x: jax.Array, pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Σₙ x[i, n]·Σ u[a, n]·v[b, n] over the pairs (u, v), as a matrix with columns (a, b)."""
+    examples, width = x.shape[1], len(pairs[0][0]) * len(pairs[0][1])
+    size = math.ceil(examples / math.ceil(examples / max(_BLOCK // width, 128)))
+
+    def block(start: Any, size: int) -> jax.Array:
+        xs, parts = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, start, size, 1), (x, pairs))
+        outer = sum(u[:, None] * v[None] for u, v in parts)
+        return jnp.matmul(xs, jnp.reshape(outer, (width, size)).T, precision="highest")
+
+    count = math.ceil(examples / size) - 1
+    last = block(count * size, examples - count * size)
+    return (
+        lax.fori_loop(0, count, lambda k, total: total + block(k * size, size), last)
+        if count
+        else last
+    )  # type: ignore[no-any-return]
+
+
+def add_blocks(
+    hessian: jax.Array,
+    loss: Callable[..., Any],
+    layers: list[Layer],
+    leaves: list[jax.Array],
+    starts: list[int],
+    first: int,
+) -> jax.Array:
+    """Write the blocks between the layer numbered `first` and each layer from it on."""
+    own, later = layers[first], layers[first:]
+    zeros = [
+        jnp.zeros(
+            (layer.eqn.outvars[0].aval.size // layer.examples, own.examples),
+            leaves[layer.leaf].dtype,
+        )
+        for layer in later
+    ]
+
+    def slopes(nudge: jax.Array) -> Any:
+        def of_later(nudges: list[jax.Array]) -> Any:
+            return loss([None] * first + nudges, leaves)
+
+        gs, xs = jax.grad(of_later, has_aux=True)([nudge, *zeros[1:]])
+        return xs[first:], gs
+
+    (xs, gs), derivative = jax.linearize(slopes, zeros[0])
+    fan_in, fan_out = len(xs[0]), len(gs[0])
+
+    def write_unit(j: jax.Array, hessian: jax.Array) -> jax.Array:
+        unit = jnp.broadcast_to((jnp.arange(fan_out) == j)[:, None], zeros[0].shape)
+        dxs, dgs = derivative(unit.astype(zeros[0].dtype))
+        inputs = np.arange(fan_in)
+        rows = starts[own.leaf] + (
+            j * fan_in + inputs if own.is_transposed else inputs * fan_out + j
+        )
+        for layer, x, g, dx, dg in zip(later, xs, gs, dxs, dgs, strict=True):
+            # A layer's own input does not depend on its output.
+            pairs = [(x, dg)] if layer is own else [(x, dg), (dx, g)]
+            block = _contract(xs[0], [(v, u) for u, v in pairs] if layer.is_transposed else pairs)
+            start = starts[layer.leaf]
+            hessian = hessian.at[rows, start : start + block.shape[1]].set(
+                block.astype(hessian.dtype), unique_indices=True, mode="promise_in_bounds"
+            )
+        return hessian
+
+    return lax.fori_loop(0, fan_out, write_unit, hessian)  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""Linear algebra on Hessians that may be singular, indefinite or badly scaled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+
+def epsilon(array: jax.Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def natural_scale(hessian: jax.Array) -> jax.Array:
+    """Units d for the variables, in which no entry of H / ddᵀ is above 1 in size.
+
+    For a positive definite H this is √diag(H), which makes Newton's safeguards independent of how
+    the problem was scaled.
+    """
+    scale = jnp.sqrt(abs(jnp.diag(hessian)))
+    largest = scale.max(initial=0)
+    scale = jnp.where(scale > 0, scale, jnp.where(largest > 0, largest, 1))
+    return scale * jnp.sqrt(abs(scaled(hessian, scale)).max(axis=1, initial=1))
+
+
+def scaled(hessian: jax.Array, scale: jax.Array) -> jax.Array:
+    return hessian / scale / scale[:, None]
+
+
+def add_diagonal(matrix: jax.Array, diagonal: Any) -> jax.Array:
+    return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal  # type: ignore[no-any-return]
+
+
+def cholesky(matrix: jax.Array) -> jax.Array:
+    """The lower factor, or NaN if the symmetric matrix is not positive definite."""
+    # LAPACK is column-major, so handing it the transpose spares a copy.
+    return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+
+
+def solve(factor: jax.Array, vector: jax.Array) -> jax.Array:
+    """The x with L·Lᵀ·x = vector."""
+    half = solve_triangular(factor, vector, lower=True)
+    return solve_triangular(factor, half, lower=True, trans="T")
+
+
+class Definite(NamedTuple):
+    """The factor of a matrix whose diagonal was raised by `lift`, which is `shift` of its size."""
+
+    shift: jax.Array
+    lift: jax.Array
+    factor: jax.Array
+
+
+def least_shift(matrix: jax.Array) -> float:
+    """The shift that every matrix gets. It is about the rounding in the matrix's entries."""
+    return 4 * epsilon(matrix)
+
+
+def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
+    """Factor a naturally scaled matrix, with a shift that grows until that works."""
+    size = abs(matrix).max(axis=1, initial=0) ** 2
+    size = jnp.maximum(size, abs(jnp.diag(matrix)))
+    size = jnp.where(size > 0, size, 1)
+
+    def attempt(shift: jax.Array) -> Definite:
+        return Definite(shift, shift * size, cholesky(add_diagonal(matrix, shift * size)))
+
+    return lax.while_loop(  # type: ignore[no-any-return]
+        lambda last: jnp.isnan(jnp.diag(last.factor)).any() & (last.shift < give_up_above),
+        lambda last: attempt(jnp.maximum(8 * last.shift, last.shift**0.75)),
+        attempt(jnp.asarray(least_shift(matrix), matrix.dtype)),
+    )
+
+
+def only_if(is_needed: jax.Array, compute: Callable[[Any], Any], otherwise: Any) -> Any:
+    """`compute(otherwise)` if needed. Unlike `lax.cond`, it is skipped under `vmap` if none is."""
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.asarray(False), compute(carry[1])),
+        (is_needed, otherwise),
+    )[1]

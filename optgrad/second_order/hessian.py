@@ -1,0 +1,158 @@
+"""The exact Hessian of a function of any pytree, in bounded working memory.
+
+Only one triangle of blocks is computed. The leaves are put in the order in which the function
+uses them, so that a leaf's nudge is pushed only through what follows it, and pulled back no further
+than itself. Dense layers whose examples do not interact take the shorter way of `dense.py`.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from optgrad import jaxprs
+from optgrad.second_order import dense
+from optgrad.second_order.flat import MAX_PARAMS, Flat
+from optgrad.second_order.separability import separable_layers
+from optgrad.transforms.leaves import Tree
+
+# Rows are computed together while their footprint is below this: on a CPU, so that their live
+# values stay in the cache.
+_CPU_BYTES, _ACCELERATOR_BYTES = 2**23, 2**30
+# Each group of leaves is a loop of its own to compile.
+_MAX_GROUPS = 6
+
+OfLeaves = Callable[[list[jax.Array]], jax.Array]
+
+
+def _replaced(leaves: list[Any], positions: list[int], values: list[Any]) -> list[Any]:
+    changes = dict(zip(positions, values, strict=True))
+    return [changes.get(position, leaf) for position, leaf in enumerate(leaves)]
+
+
+def _groups(jaxpr: Jaxpr, positions: list[int], size: int) -> list[list[int]]:
+    """The leaves in order of first use, with small neighbours joined."""
+    uses = (atom for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal))
+    rank = {var: number for number, var in enumerate(dict.fromkeys([*uses, *jaxpr.invars]))}
+    groups: list[list[int]] = []
+    filled = math.inf
+    for position in sorted(positions, key=lambda position: rank[jaxpr.invars[position]]):
+        if filled >= size / _MAX_GROUPS:
+            groups, filled = [*groups, []], 0
+        groups[-1].append(position)
+        filled += jaxpr.invars[position].aval.size
+    return groups
+
+
+def _add_rows(
+    hessian: jax.Array, loss: OfLeaves, flat: Flat, own: list[int], others: list[int], budget: int
+) -> jax.Array:
+    """Add the rows of the leaves `own`, in their own columns and those of `others`."""
+    starts, wanted, part = _starts(flat), own + others, Flat.of([flat.leaves[p] for p in own])
+
+    def gradient(vector: jax.Array) -> Any:
+        leaves = _replaced(flat.leaves, own, part.unravel(vector))
+        return jax.grad(lambda xs: loss(_replaced(leaves, wanted, xs)))([leaves[p] for p in wanted])
+
+    point = part.ravel(part.leaves)
+    _, derivative = jax.linearize(gradient, point)
+    footprint = jaxprs.footprint(jax.make_jaxpr(derivative)(point).jaxpr)
+    count = math.ceil(part.size / max(1, budget // max(footprint, 1)))
+    width = math.ceil(part.size / count)
+    places = [jnp.arange(starts[p], starts[p + 1]) for p in own]
+    # Padding points past the last row, where it is dropped.
+    rows = jnp.concatenate([*places, jnp.full(count * width - part.size, flat.size)])
+
+    def add(k: Any, hessian: jax.Array) -> jax.Array:
+        numbers = k * width + jnp.arange(width)
+        blocks = jax.vmap(derivative)(jax.nn.one_hot(numbers, part.size, dtype=point.dtype))
+        for p, block in zip(wanted, blocks, strict=True):
+            values = block.reshape(width, -1).astype(hessian.dtype)
+            hessian = hessian.at[rows[numbers], starts[p] : starts[p + 1]].add(values, mode="drop")
+        return hessian
+
+    return lax.fori_loop(0, count, add, hessian)  # type: ignore[no-any-return]
+
+
+def _starts(flat: Flat) -> list[int]:
+    return [0, *itertools.accumulate(leaf.size for leaf in flat.leaves)]
+
+
+def _mirrored(hessian: jax.Array, flat: Flat, groups: list[list[int]]) -> jax.Array:
+    """Copy each group's blocks with later groups across the diagonal."""
+    spans = [slice(*ends) for ends in itertools.pairwise(_starts(flat))]
+    blocks = [
+        (spans[q], spans[p], hessian[spans[p], spans[q]].T)
+        for earlier, later in itertools.combinations(groups, 2)
+        for p, q in itertools.product(earlier, later)
+    ]
+    for rows, columns, block in blocks:
+        hessian = lax.dynamic_update_slice(hessian, block, (rows.start, columns.start))
+    return hessian
+
+
+def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
+    """The Hessian of a function of `flat`'s leaves."""
+    budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
+    traced: ClosedJaxpr = jax.make_jaxpr(lambda leaves: jaxprs.inlined(lambda: loss(leaves)))(
+        flat.leaves
+    )
+    if flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8:
+        return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))  # type: ignore[no-any-return]
+    layers = separable_layers(traced.jaxpr)
+    weights = [layer.leaf for layer in layers]
+    rest = [p for p, leaf in enumerate(flat.leaves) if leaf.size and p not in weights]
+    groups = _groups(traced.jaxpr, rest, flat.size)
+    hessian = jnp.zeros((flat.size, flat.size), flat.dtype)
+    tapped = dense.tapped(traced, layers, flat.leaves)
+    for first in range(len(layers)):
+        hessian = dense.add_blocks(hessian, tapped, layers, flat.leaves, _starts(flat), first)
+
+    def penalty(leaves: list[jax.Array]) -> Any:
+        return tapped([None] * len(layers), leaves)[0]
+
+    for place, weight in enumerate(weights):
+        if _is_used(penalty, flat, weight):
+            hessian = _add_rows(hessian, penalty, flat, [weight], weights[place + 1 :], budget)
+    for place, group in enumerate(groups):
+        later = [*itertools.chain(*groups[place + 1 :]), *weights]
+        hessian = _add_rows(hessian, loss, flat, group, later, budget)
+    return _mirrored(hessian, flat, [*groups, *([weight] for weight in weights)])
+
+
+def _is_used(loss: OfLeaves, flat: Flat, position: int) -> bool:
+    jaxpr = jax.make_jaxpr(lambda x: loss(_replaced(flat.leaves, [position], [x])))(
+        flat.leaves[position]
+    ).jaxpr
+    return jaxprs.depends(jaxpr, jaxpr.invars)
+
+
+def hessian(fn: Callable[..., Any], *, max_params: int = MAX_PARAMS) -> Callable[..., jax.Array]:
+    """A function from (params, *args) to the P×P Hessian of `fn(params, *args)` by the parameters.
+
+    Rows and columns are in the order of `ravel_pytree`, without any integer leaves. It equals
+    `jax.hessian` to rounding, uses full precision on accelerators too, and works under `jit` and
+    `vmap`. Wrap it in `jax.jit` to call it more than once.
+
+    Args:
+        fn: Returns a real scalar.
+        max_params: A larger P is refused before anything is allocated.
+
+    >>> hessian(lambda p: p["x"] ** 2 * p["y"])({"x": 3.0, "y": 1.0}).tolist()
+    [[2.0, 6.0], [6.0, 0.0]]
+    """
+
+    def at(params: Tree, *args: Any) -> jax.Array:
+        flat = Flat.of(params)
+        flat.check_dense(max_params)
+        return jaxprs.compiled(
+            lambda leaves: of_leaves(flat.function(fn, *args), flat._replace(leaves=leaves)),
+            flat.leaves,
+        )  # type: ignore[no-any-return]
+
+    return at

@@ -1,0 +1,193 @@
+"""One safeguarded Newton step on a vector.
+
+The step minimizes a convex model of the loss within a radius, in naturally scaled variables. The
+model is the Hessian itself where a Cholesky factorization succeeds. Otherwise its negative
+eigenvalues change sign, so that the step runs away from saddles and maxima. The radius shrinks
+until the loss really falls.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from optgrad.second_order.factorization import (
+    add_diagonal,
+    cholesky,
+    epsilon,
+    least_shift,
+    make_definite,
+    natural_scale,
+    only_if,
+    scaled,
+    solve,
+)
+
+# An eigendecomposition costs some 15 factorizations. Above this size an indefinite Hessian is
+# shifted instead, unless that leaves no way down.
+_SMALL = 128
+# A variable's unit shrinks by at most this factor per step. Otherwise a variable whose curvature
+# fades takes ever longer steps, out onto a plateau.
+_SCALE_MEMORY = 0.8
+_SHRINK, _GROW = 0.25, 2.0
+_MAX_TRIALS, _MAX_BLIND_TRIALS, _MAX_REFINEMENTS = 64, 8, 20
+# A step may be this much longer than the radius, which saves factorizations.
+_SLACK = 1.1
+
+
+class Region(NamedTuple):
+    """The variables' units, and the radius in those units. Zeros mean that nothing is known."""
+
+    scale: jax.Array
+    radius: jax.Array
+
+
+class _Step(NamedTuple):
+    """The step −(B + damping·I)⁻¹g, and how fast its squared length falls with the damping."""
+
+    damping: jax.Array
+    vector: jax.Array
+    stiffness: jax.Array
+
+    @classmethod
+    def of(cls, damping: Any, factor: jax.Array, gradient: jax.Array) -> "_Step":
+        vector = -solve(factor, gradient)
+        return cls(damping, vector, _length(solve_triangular(factor, vector, lower=True)))
+
+
+class _Model(NamedTuple):
+    """A positive definite B, its full step, and the Hessian's most negative direction if known."""
+
+    matrix: jax.Array
+    full_step: _Step
+    way_out: jax.Array
+    lowest: jax.Array
+
+
+class _Search(NamedTuple):
+    trials: jax.Array
+    blind_trials: jax.Array
+    radius: jax.Array
+    step: _Step
+    move: jax.Array
+    is_accepted: jax.Array
+
+
+def _length(vector: jax.Array) -> jax.Array:
+    largest = jnp.maximum(abs(vector).max(initial=0), jnp.finfo(vector.dtype).tiny)
+    return largest * jnp.sqrt(jnp.sum((vector / largest) ** 2))
+
+
+def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> _Model:
+    eps, is_small, zero = epsilon(hessian), len(hessian) <= _SMALL, jnp.zeros((), hessian.dtype)
+    definite = make_definite(hessian, 0 if is_small else 1e12)
+    step = _Step.of(zero, definite.factor, gradient)
+
+    def by_eigenvalues(_: _Model) -> _Model:
+        values, vectors = jnp.linalg.eigh(hessian, symmetrize_input=False)
+        floor = least_shift(hessian) * jnp.maximum(abs(values).max(), eps)
+        sizes = abs(values) + floor
+        along = -(gradient @ vectors) / sizes
+        full_step = _Step(zero, vectors @ along, _length(along / jnp.sqrt(sizes)))
+        way_out = vectors[:, 0] * jnp.where(along[0] < 0, -1, 1)
+        return _Model((vectors * sizes) @ vectors.T, full_step, way_out, values[0] + 4 * floor)
+
+    if is_small:
+        is_needed = jnp.isnan(step.vector).any() | (jnp.diag(hessian) == 0).any()
+    else:
+        is_needed = (definite.shift > eps**0.5) & ~(-gradient @ step.vector > noise / eps**0.5)
+    shifted = _Model(add_diagonal(hessian, definite.lift), step, 0 * gradient, zero)
+    return only_if(is_needed, by_eigenvalues, shifted)  # type: ignore[no-any-return]
+
+
+def _within(step: _Step, radius: jax.Array, model: _Model, gradient: jax.Array) -> _Step:
+    """Raise the damping until the step fits, by Moré and Sorensen's iteration."""
+
+    def refine(carry: tuple[int, _Step]) -> tuple[int, _Step]:
+        count, last = carry
+        length, enough = _length(last.vector), _length(gradient) / radius
+        damping = last.damping + (length / radius - 1) * (length / last.stiffness) ** 2
+        # This also recovers from an overflow or a failed factorization.
+        damping = jnp.where((damping > last.damping) & (damping < enough), damping, enough)
+        factor = cholesky(add_diagonal(model.matrix, damping))
+        return count + 1, _Step.of(damping, factor, gradient)
+
+    def is_too_long(carry: tuple[int, _Step]) -> jax.Array:
+        return ~(_length(carry[1].vector) <= _SLACK * radius) & (carry[0] < _MAX_REFINEMENTS)
+
+    return lax.while_loop(is_too_long, refine, (0, step))[1]  # type: ignore[no-any-return]
+
+
+def newton_step(
+    loss: Callable[[jax.Array], jax.Array],
+    point: jax.Array,
+    gradient: jax.Array,
+    hessian: jax.Array,
+    region: Region,
+) -> tuple[jax.Array, Region]:
+    """A move that does not raise the loss, or zero if none is found, and the next region."""
+    value, eps = loss(point).astype(point.dtype), epsilon(point)
+    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
+    scale = jnp.maximum(natural_scale(hessian), _SCALE_MEMORY * region.scale)
+    hessian, gradient, noise = scaled(hessian, scale), gradient / scale, 4 * eps * abs(value)
+    model, reach = _model(hessian, gradient, noise), scale * (1 + abs(point))
+
+    full_length = jnp.fmin(_length(model.full_step.vector), _length(reach) / eps**0.5)
+    # A radius too small for the loss to show a change could never be judged, and so never grow.
+    visible = jnp.fmin(noise / eps**0.5 / _length(gradient), full_length)
+    radius = jnp.where(region.radius > 0, jnp.maximum(region.radius, visible), full_length)
+    is_level = -gradient @ model.full_step.vector <= noise / eps**0.5
+    # With no slope and no curvature, only a look to either side can show a way down.
+    is_flat = model.way_out.any() & ~gradient.any() & (model.lowest >= 0)
+    is_stuck = (is_level & (model.lowest < 0)) | is_flat
+    radius = jnp.where(is_stuck, jnp.maximum(radius, _length(reach * model.way_out)), radius)
+
+    def attempt(last: _Search) -> _Search:
+        step = _within(last.step, last.radius, model, gradient)
+        vector = step.vector * jnp.fmin(1, last.radius / _length(step.vector))
+        needs_push = -gradient @ vector < -1e-4 * model.lowest * last.radius**2
+        side = jnp.where(is_flat & (last.trials % 2 == 1), -1, 1)
+        vector += jnp.where(needs_push | is_flat, side * last.radius * model.way_out, 0)
+        predicted = -vector @ (gradient + hessian @ vector / 2)
+        move, length = vector / scale, _length(vector)
+        new_value = loss(point + move).astype(point.dtype)
+        is_valid = jnp.isfinite(new_value) & jnp.isfinite(point + move).all()
+        fall = jnp.where(is_valid, value - new_value, -jnp.inf)
+        # Near a minimum the fall is lost in rounding. A step then need only not rise, and one
+        # that does is tried again almost whole.
+        is_blind = ~(predicted > noise) | (point + move == point).all()
+        least_fall = jnp.where(is_flat, noise, 1e-4 * predicted)
+        is_accepted = jnp.where(is_blind & ~is_flat, fall >= 0, fall > least_fall)
+        # A loss that is a difference of large terms hides more than its own last digits.
+        is_accepted |= (fall == 0) & (abs(vector) <= 16 * eps**0.5 * reach).all() & ~is_flat
+        radius = jnp.select(
+            [
+                is_blind & is_accepted,
+                is_blind & ~is_flat,
+                fall < predicted / 4,
+                fall > 0.75 * predicted,
+            ],
+            [
+                last.radius,
+                0.99 * length,
+                _SHRINK * length,
+                jnp.maximum(last.radius, _GROW * length),
+            ],
+            jnp.where(is_accepted, last.radius, _SHRINK * length),
+        )
+        return _Search(
+            last.trials + 1, last.blind_trials + is_blind, radius, step, move, is_accepted
+        )
+
+    def goes_on(last: _Search) -> jax.Array:
+        has_tries = (last.trials < _MAX_TRIALS) & (last.blind_trials < _MAX_BLIND_TRIALS)
+        return has_tries & ~last.is_accepted & (last.radius > 0) & jnp.isfinite(gradient).all()
+
+    none = jnp.int32(0)
+    start = _Search(none, none, radius, model.full_step, jnp.zeros_like(point), jnp.asarray(False))
+    found = lax.while_loop(goes_on, attempt, start)
+    outcome = found.move, Region(scale, found.radius)
+    return jax.tree.map(lambda x: jnp.where(found.is_accepted, x, 0), outcome)  # type: ignore[no-any-return]
