@@ -57,7 +57,7 @@ def lbfgs(data, strength):
 
 
 def bfgs(data, strength):
-    solver = optimistix.BFGS(rtol=1e-6, atol=1e-6)
+    solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
     return optimistix.minimise(
         lambda w, args: loss(w, *args), solver, zeros(data), (data, strength), max_steps=10_000
     ).value

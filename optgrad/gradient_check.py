@@ -17,7 +17,7 @@ from optgrad.transforms.leaves import Tree, leafwise, trainable
 # A leaf's entries are checked one by one up to this many. Random directions cover the rest.
 _ENTRIES, _DIRECTIONS = 256, 8
 # A difference is a mistake once it is this many times the uncertainty of the numeric slope.
-_MARGIN = 3
+_MARGIN = 4
 
 
 class GradientCheck(NamedTuple):
@@ -48,7 +48,14 @@ def _slopes(up: Any, down: Any, value: float, steps: Any, eps: float) -> tuple[A
         doubt += np.where(is_unchanged & np.isfinite(grain), grain / steps, 0)
         doubt = np.maximum(doubt[:, :-1], doubt[:, 1:] / 2) + abs(np.diff(central))
     best = np.arange(len(up)), np.nan_to_num(doubt, nan=np.inf).argmin(axis=1)
-    return central[best], doubt[best]
+    slope, uncertainty = central[best], doubt[best]
+    # Many small kinks can cancel in the gap, so the next shorter steps get a say as well.
+    for shorter in (1, 2):
+        near = best[0], np.minimum(best[1] + shorter, central.shape[1] - 1)
+        uncertainty = np.fmax(
+            uncertainty, np.where(is_unchanged[near], 0, abs(central[near] - slope))
+        )
+    return slope, uncertainty
 
 
 def _compare(

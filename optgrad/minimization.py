@@ -18,7 +18,7 @@ from optgrad.transforms.leaves import Tree
 
 REASONS = (
     "converged: the gradient is small",
-    "converged: the loss has stopped changing",
+    "converged: the loss or the parameters have stopped changing",
     "not converged: reached the step limit",
     "not converged: stalled at a saddle, maximum or inflection",
     "not converged: stalled away from a minimum; the loss may be unbounded or not smooth",

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optgrad import jaxprs
-from optgrad.second_order.factorization import epsilon, natural_scale, scaled
+from optgrad.second_order.factorization import eigh, epsilon, natural_scale, scaled
 from optgrad.second_order.flat import MAX_PARAMS, Flat
 from optgrad.second_order.hessian import of_leaves
 from optgrad.transforms.leaves import Tree
@@ -58,9 +58,9 @@ def curvature(
 
     def measure() -> Curvature:
         hessian = of_leaves(loss, flat)
-        values = jnp.linalg.eigvalsh(hessian)
+        values = eigh(hessian)[0]
         # Scaling keeps the signs, and tells a small eigenvalue from a rounded zero.
-        signs = jnp.linalg.eigvalsh(scaled(hessian, natural_scale(hessian)))
+        signs = eigh(scaled(hessian, natural_scale(hessian)))[0]
         noise = 16 * epsilon(hessian) * abs(signs).max()
         smallest = abs(values).min()
         return Curvature(

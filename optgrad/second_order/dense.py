@@ -23,6 +23,8 @@ from optgrad.second_order.separability import Layer
 
 # The bracket above is formed for this many numbers at a time, which keeps it in the cache.
 _BLOCK = 2**18
+# More bands skip more of a symmetric product, but thin ones multiply slowly.
+_MAX_BANDS, _MIN_BAND = 6, 64
 
 
 def tapped(traced: ClosedJaxpr, layers: list[Layer], held: list[jax.Array]) -> Callable[..., Any]:
@@ -53,23 +55,42 @@ def tapped(traced: ClosedJaxpr, layers: list[Layer], held: list[jax.Array]) -> C
     return loss
 
 
-def _contract(x: jax.Array, pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """Σₙ x[i, n]·Σ u[a, n]·v[b, n] over the pairs (u, v), as a matrix with columns (a, b)."""
-    examples, width = x.shape[1], len(pairs[0][0]) * len(pairs[0][1])
-    size = math.ceil(examples / math.ceil(examples / max(_BLOCK // width, 128)))
+def _contract(
+    x: jax.Array, pairs: list[tuple[jax.Array, jax.Array]], is_symmetric: bool
+) -> jax.Array:
+    """Σₙ x[i, n]·Σ u[a, n]·v[b, n] over the pairs (u, v), with axes (i, a, b).
 
-    def block(start: Any, size: int) -> jax.Array:
+    If it is symmetric in i and a, only the bands of i on and above the diagonal are computed.
+    """
+    (fan_in, examples), (height, width) = x.shape, map(len, pairs[0])
+    # Fewer examples than rows would spend more on adding up the results than on making them.
+    most = max(_BLOCK // (height * width), 2 * fan_in)
+    size = math.ceil(examples / math.ceil(examples / most))
+    band = max(_MIN_BAND, math.ceil(fan_in / _MAX_BANDS)) if is_symmetric else fan_in
+    tops = range(0, fan_in, band)
+
+    def block(start: Any, size: int) -> list[jax.Array]:
         xs, parts = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, start, size, 1), (x, pairs))
-        outer = sum(u[:, None] * v[None] for u, v in parts)
-        return jnp.matmul(xs, jnp.reshape(outer, (width, size)).T, precision="highest")
+        outers = [sum(u[top:, None] * v[None] for u, v in parts) for top in tops]
+        return [
+            jnp.einsum("in,abn->iab", xs[top : top + band], outer, precision="highest")
+            for top, outer in zip(tops, outers, strict=True)
+        ]
+
+    def add_block(k: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        return [total + part for total, part in zip(totals, block(k * size, size), strict=True)]
 
     count = math.ceil(examples / size) - 1
-    last = block(count * size, examples - count * size)
-    return (
-        lax.fori_loop(0, count, lambda k, total: total + block(k * size, size), last)
-        if count
-        else last
-    )  # type: ignore[no-any-return]
+    bands = block(count * size, examples - count * size)
+    bands = lax.fori_loop(0, count, add_block, bands) if count else bands
+    rows = [
+        [
+            *(bands[k][:, top - tops[k] :][:, :band].swapaxes(0, 1) for k in range(number)),
+            bands[number],
+        ]
+        for number, top in enumerate(tops)
+    ]
+    return jnp.concatenate([jnp.concatenate(row, axis=1) for row in rows])
 
 
 def add_blocks(
@@ -110,7 +131,8 @@ def add_blocks(
         for layer, x, g, dx, dg in zip(later, xs, gs, dxs, dgs, strict=True):
             # A layer's own input does not depend on its output.
             pairs = [(x, dg)] if layer is own else [(x, dg), (dx, g)]
-            block = _contract(xs[0], [(v, u) for u, v in pairs] if layer.is_transposed else pairs)
+            block = _contract(xs[0], pairs, is_symmetric=layer is own)
+            block = (block.swapaxes(1, 2) if layer.is_transposed else block).reshape(fan_in, -1)
             start = starts[layer.leaf]
             hessian = hessian.at[rows, start : start + block.shape[1]].set(
                 block.astype(hessian.dtype), unique_indices=True, mode="promise_in_bounds"

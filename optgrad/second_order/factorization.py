@@ -1,12 +1,16 @@
 """Linear algebra on Hessians that may be singular, indefinite or badly scaled."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def epsilon(array: jax.Array) -> float:
@@ -33,16 +37,39 @@ def add_diagonal(matrix: jax.Array, diagonal: Any) -> jax.Array:
     return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal  # type: ignore[no-any-return]
 
 
+def _one_at_a_time(routine: F) -> F:
+    """On a CPU, loop over a `vmap`ped LAPACK routine.
+
+    Batched, it waits on the thread pool that it runs in, and two such calls at once can deadlock.
+    """
+    looped = jax.jit(sequential_vmap(routine))
+
+    @functools.wraps(routine)
+    def call(*arrays: jax.Array) -> Any:
+        return (looped if jax.default_backend() == "cpu" else routine)(*arrays)
+
+    return cast(F, call)
+
+
+@_one_at_a_time
 def cholesky(matrix: jax.Array) -> jax.Array:
     """The lower factor, or NaN if the symmetric matrix is not positive definite."""
     # LAPACK is column-major, so handing it the transpose spares a copy.
     return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
 
 
-def solve(factor: jax.Array, vector: jax.Array) -> jax.Array:
-    """The x with L·Lᵀ·x = vector."""
+@_one_at_a_time
+def solve(factor: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The x with L·Lᵀ·x = vector, and L⁻¹x."""
     half = solve_triangular(factor, vector, lower=True)
-    return solve_triangular(factor, half, lower=True, trans="T")
+    whole = solve_triangular(factor, half, lower=True, trans="T")
+    return whole, solve_triangular(factor, whole, lower=True)
+
+
+@_one_at_a_time
+def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
+    return values, vectors
 
 
 class Definite(NamedTuple):
@@ -60,8 +87,7 @@ def least_shift(matrix: jax.Array) -> float:
 
 def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
     """Factor a naturally scaled matrix, with a shift that grows until that works."""
-    size = abs(matrix).max(axis=1, initial=0) ** 2
-    size = jnp.maximum(size, abs(jnp.diag(matrix)))
+    size = jnp.maximum(abs(matrix).max(axis=1, initial=0) ** 2, abs(jnp.diag(matrix)))
     size = jnp.where(size > 0, size, 1)
 
     def attempt(shift: jax.Array) -> Definite:
@@ -74,10 +100,13 @@ def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
     )
 
 
-def only_if(is_needed: jax.Array, compute: Callable[[Any], Any], otherwise: Any) -> Any:
-    """`compute(otherwise)` if needed. Unlike `lax.cond`, it is skipped under `vmap` if none is."""
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.asarray(False), compute(carry[1])),
-        (is_needed, otherwise),
-    )[1]
+def only_if(
+    is_needed: jax.Array, compute: Callable[[jax.Array], Any], matrix: jax.Array, otherwise: Any
+) -> Any:
+    """`compute(matrix)` if needed. Unlike `lax.cond`, under `vmap` it is skipped if none is."""
+
+    def once(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        # Reading the carry keeps XLA from hoisting the work out of the loop.
+        return jnp.asarray(False), compute(jnp.where(carry[0], matrix, 0))
+
+    return lax.while_loop(lambda carry: carry[0], once, (is_needed, otherwise))[1]

@@ -22,7 +22,9 @@ class Flat(NamedTuple):
 
     @classmethod
     def of(cls, params: Tree) -> "Flat":
-        return cls(params, *jax.tree.flatten(trainable(params)))
+        leaves, structure = jax.tree.flatten(trainable(params))
+        # Python floats become arrays of a definite type, which a loop can carry.
+        return cls(params, [jnp.asarray(leaf, leaf.dtype) for leaf in leaves], structure)
 
     @property
     def size(self) -> int:
@@ -30,7 +32,7 @@ class Flat(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        return jnp.result_type(jnp.float32, *self.leaves)
+        return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in self.leaves))
 
     def tree(self, leaves: list[jax.Array]) -> Tree:
         """The parameters with other values in these leaves. Integer leaves are as they were."""

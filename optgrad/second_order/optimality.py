@@ -14,7 +14,14 @@ import numpy as np
 from jax import lax
 
 from optgrad.second_order.curvature import lanczos
-from optgrad.second_order.factorization import epsilon, make_definite, natural_scale, scaled, solve
+from optgrad.second_order.factorization import (
+    eigh,
+    epsilon,
+    make_definite,
+    natural_scale,
+    scaled,
+    solve,
+)
 from optgrad.second_order.flat import Flat
 from optgrad.second_order.hessian import of_leaves
 
@@ -53,10 +60,10 @@ def _dense(loss: Callable[..., Any], flat: Flat, gradient: jax.Array, sizes: jax
     hessian = of_leaves(loss, flat)
     scale = natural_scale(hessian)
     definite = make_definite(scaled(hessian, scale))
-    step = solve(definite.factor, gradient / scale) / scale
+    step = solve(definite.factor, gradient / scale)[0] / scale
     # Inverse iteration, from a vector that favours no direction.
     start = jnp.asarray(np.random.default_rng(0).standard_normal(flat.size), flat.dtype)
-    flattest = lax.fori_loop(0, 2, lambda _, x: _unit(solve(definite.factor, x)), start) / scale
+    flattest = lax.fori_loop(0, 2, lambda _, x: _unit(solve(definite.factor, x)[0]), start) / scale
     directions = jnp.stack([_unit(step, sizes), _unit(flattest, sizes)])
     bends = jnp.sum(directions @ hessian * directions, axis=1)
     return _Local(definite.shift, step, gradient @ step / 2, directions, bends)
@@ -65,13 +72,14 @@ def _dense(loss: Callable[..., Any], flat: Flat, gradient: jax.Array, sizes: jax
 def _matrix_free(
     loss: Callable[..., Any], flat: Flat, gradient: jax.Array, sizes: jax.Array
 ) -> _Local:
-    spectrum = jnp.linalg.eigvalsh(lanczos(loss, flat, None, _KRYLOV_SIZE))
+    spectrum = eigh(lanczos(loss, flat, None, _KRYLOV_SIZE))[0]
     top, slope = (
         jnp.maximum(abs(spectrum).max(), jnp.finfo(flat.dtype).tiny),
         jnp.linalg.norm(gradient),
     )
     projected = lanczos(loss, flat, gradient, _KRYLOV_SIZE) / top
-    along = solve(make_definite(projected).factor, jnp.eye(_KRYLOV_SIZE, dtype=flat.dtype)[0]) / top
+    first = jnp.eye(_KRYLOV_SIZE, dtype=flat.dtype)[0]
+    along = solve(make_definite(projected).factor, first)[0] / top
     direction = _unit(gradient, sizes)
     bend = top * projected[0, 0] * jnp.sum(direction**2)
     # Only the step's length is known, so the gradient stands in for its direction.

@@ -183,6 +183,10 @@ def _offenders(jaxpr: Jaxpr, layers: dict[int, Layer]) -> set[int]:
         axis = axes.pop() if len(axes) == 1 else None
         if through and axis is None and (layer or not _is_linear(eqn, flows, live)):
             failed.update(direct or through - {layer and layer.leaf})
+            # What has failed must not count against the layers after it.
+            return [
+                _Flow(frozenset([layer.leaf]), layer.example_axis) if layer else _Flow()
+            ] * count
         return [_Flow(through, axis, direct)] * count
 
     leaves = [_Flow(direct=frozenset({leaf} & layers.keys())) for leaf in range(len(jaxpr.invars))]

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from optgrad.second_order.factorization import (
     add_diagonal,
     cholesky,
+    eigh,
     epsilon,
     least_shift,
     make_definite,
@@ -32,10 +32,12 @@ _SMALL = 128
 # A variable's unit shrinks by at most this factor per step. Otherwise a variable whose curvature
 # fades takes ever longer steps, out onto a plateau.
 _SCALE_MEMORY = 0.8
-_SHRINK, _GROW = 0.25, 2.0
 _MAX_TRIALS, _MAX_BLIND_TRIALS, _MAX_REFINEMENTS = 64, 8, 20
 # A step may be this much longer than the radius, which saves factorizations.
 _SLACK = 1.1
+# A full step that gains this much more than predicted has stopped short, as it does on a logistic
+# or a quartic loss. Stretching it costs a few losses and can save several Hessians.
+_SHORT, _STRETCH, _MAX_STRETCHES = 1.1, 1.4, 2
 
 
 class Region(NamedTuple):
@@ -54,8 +56,8 @@ class _Step(NamedTuple):
 
     @classmethod
     def of(cls, damping: Any, factor: jax.Array, gradient: jax.Array) -> "_Step":
-        vector = -solve(factor, gradient)
-        return cls(damping, vector, _length(solve_triangular(factor, vector, lower=True)))
+        vector, halfway = solve(factor, -gradient)
+        return cls(damping, vector, _length(halfway))
 
 
 class _Model(NamedTuple):
@@ -66,6 +68,10 @@ class _Model(NamedTuple):
     way_out: jax.Array
     lowest: jax.Array
 
+    @property
+    def is_exact(self) -> jax.Array:
+        return ~self.way_out.any()
+
 
 class _Search(NamedTuple):
     trials: jax.Array
@@ -73,6 +79,8 @@ class _Search(NamedTuple):
     radius: jax.Array
     step: _Step
     move: jax.Array
+    value: jax.Array
+    falls_short: jax.Array
     is_accepted: jax.Array
 
 
@@ -86,8 +94,8 @@ def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> _Model:
     definite = make_definite(hessian, 0 if is_small else 1e12)
     step = _Step.of(zero, definite.factor, gradient)
 
-    def by_eigenvalues(_: _Model) -> _Model:
-        values, vectors = jnp.linalg.eigh(hessian, symmetrize_input=False)
+    def by_eigenvalues(hessian: jax.Array) -> _Model:
+        values, vectors = eigh(hessian)
         floor = least_shift(hessian) * jnp.maximum(abs(values).max(), eps)
         sizes = abs(values) + floor
         along = -(gradient @ vectors) / sizes
@@ -95,12 +103,14 @@ def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> _Model:
         way_out = vectors[:, 0] * jnp.where(along[0] < 0, -1, 1)
         return _Model((vectors * sizes) @ vectors.T, full_step, way_out, values[0] + 4 * floor)
 
+    is_singular = (jnp.diag(hessian) == 0).any()
     if is_small:
-        is_needed = jnp.isnan(step.vector).any() | (jnp.diag(hessian) == 0).any()
+        is_needed = jnp.isnan(step.vector).any() | is_singular
     else:
-        is_needed = (definite.shift > eps**0.5) & ~(-gradient @ step.vector > noise / eps**0.5)
+        is_level = ~(-gradient @ step.vector > noise / eps**0.5)
+        is_needed = ((definite.shift > eps**0.5) & is_level) | (is_singular & ~gradient.any())
     shifted = _Model(add_diagonal(hessian, definite.lift), step, 0 * gradient, zero)
-    return only_if(is_needed, by_eigenvalues, shifted)  # type: ignore[no-any-return]
+    return only_if(is_needed, by_eigenvalues, hessian, shifted)  # type: ignore[no-any-return]
 
 
 def _within(step: _Step, radius: jax.Array, model: _Model, gradient: jax.Array) -> _Step:
@@ -173,21 +183,33 @@ def newton_step(
             [
                 last.radius,
                 0.99 * length,
-                _SHRINK * length,
-                jnp.maximum(last.radius, _GROW * length),
+                length / 4,
+                jnp.maximum(last.radius, 2 * length),
             ],
-            jnp.where(is_accepted, last.radius, _SHRINK * length),
+            jnp.where(is_accepted, last.radius, length / 4),
         )
-        return _Search(
-            last.trials + 1, last.blind_trials + is_blind, radius, step, move, is_accepted
+        falls_short = (step.damping == 0) & model.is_exact & ~is_blind & (fall > _SHORT * predicted)
+        counts = last.trials + 1, last.blind_trials + is_blind
+        return _Search(*counts, radius, step, move, new_value, falls_short, is_accepted)
+
+    def stretch(last: _Search) -> _Search:
+        move = _STRETCH * last.move
+        new_value = loss(point + move).astype(point.dtype)
+        is_better = (new_value < last.value) & jnp.isfinite(new_value)
+        return last._replace(
+            trials=last.trials + 1,
+            move=jnp.where(is_better, move, last.move),
+            value=new_value,
+            falls_short=is_better & (last.trials < _MAX_STRETCHES),
         )
 
     def goes_on(last: _Search) -> jax.Array:
         has_tries = (last.trials < _MAX_TRIALS) & (last.blind_trials < _MAX_BLIND_TRIALS)
         return has_tries & ~last.is_accepted & (last.radius > 0) & jnp.isfinite(gradient).all()
 
-    none = jnp.int32(0)
-    start = _Search(none, none, radius, model.full_step, jnp.zeros_like(point), jnp.asarray(False))
+    none, no = jnp.int32(0), jnp.asarray(False)
+    start = _Search(none, none, radius, model.full_step, jnp.zeros_like(point), value, no, no)
     found = lax.while_loop(goes_on, attempt, start)
+    found = lax.while_loop(lambda last: last.falls_short & last.is_accepted, stretch, found)
     outcome = found.move, Region(scale, found.radius)
     return jax.tree.map(lambda x: jnp.where(found.is_accepted, x, 0), outcome)  # type: ignore[no-any-return]

@@ -16,6 +16,18 @@ from optgrad.sweeps.run import Run, Traced
 _CPU_CHUNK_BYTES = 2**24
 # Chunks are never wider than this on a CPU: past it, nothing more is saved.
 _CPU_MAX_WIDTH = 1024
+# Runs that use these are not mapped on a CPU. A mapped convolution becomes a very slow grouped one,
+# and batched LAPACK calls from two threads can deadlock on the thread pool.
+_CPU_UNMAPPED = {
+    "conv_general_dilated",
+    "cholesky",
+    "triangular_solve",
+    "lu",
+    "eigh",
+    "eig",
+    "qr",
+    "svd",
+}
 # The share of an accelerator's free memory that a chunk's footprint may take.
 _MEMORY_SHARE = 0.7
 
@@ -74,9 +86,8 @@ class Hardware:
         fitting = max(1, self.chunk_bytes // max(traced.footprint, 1))
         if not self.is_cpu:
             return fitting
-        # Under `vmap`, XLA's convolution becomes a grouped one, which a CPU does very slowly.
         names = {eqn.primitive.name for eqn in equations(traced.closed.jaxpr)}
-        return 1 if "conv_general_dilated" in names else min(fitting, _CPU_MAX_WIDTH)
+        return 1 if names & _CPU_UNMAPPED else min(fitting, _CPU_MAX_WIDTH)
 
     @property
     def bytes_per_second(self) -> float:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.jaxprs import digest
 from optgrad.sweeps.configs import Configs, describe, merge
-from optgrad.sweeps.fingerprints import digest
 from optgrad.sweeps.grouping import Group
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records

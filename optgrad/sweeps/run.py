@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
-from optgrad.sweeps.fingerprints import fingerprint
+from optgrad.jaxprs import fingerprint
 
 HEALTHY = -1
 

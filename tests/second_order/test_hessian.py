@@ -74,6 +74,7 @@ def test_equals_jax_hessian(name, x64, monkeypatch):
 
 def test_under_vmap_with_arguments_and_many_examples(monkeypatch):
     monkeypatch.setattr(dense, "_BLOCK", 1)
+    monkeypatch.setattr(dense, "_MIN_BAND", 7)
     x, w = _rng.standard_normal((2, 301, 30)), _rng.standard_normal((2, 30, 3)) / 5
 
     def loss(params, x):

@@ -17,7 +17,7 @@ def rosenbrock(p):
     return jnp.sum(100 * (p[1:] - p[:-1] ** 2) ** 2 + (1 - p[:-1]) ** 2)
 
 
-# name: (loss of x and y, start, the sizes of x and y at a minimum, or None if there is none to reach)
+# name: (loss of x and y, start, |x| and |y| at a minimum, or None if there is none to reach)
 SURFACES = {
     "near a maximum": (lambda x, y: x**4 / 4 - x**2 / 2 + y**2, (0.1, 1), (1, 0)),
     "toward a saddle": (lambda x, y: x**2 - y**2 + y**4, (1, 0), (0, 0.5**0.5)),
@@ -28,7 +28,7 @@ SURFACES = {
     "rosenbrock": (lambda x, y: rosenbrock(jnp.array([x, y])), (-1.2, 1), (1, 1)),
     "tiny units": (lambda x, y: 1e-12 * rosenbrock(jnp.array([x, y])), (-1.2, 1), (1, 1)),
     "badly scaled": (lambda x, y: rosenbrock(jnp.array([1e-5 * x, 1e5 * y])), (0, 0), (1e5, 1e-5)),
-    "singular": (lambda x, y: (x + y - 2) ** 2, (3, 3), (1, 1)),
+    "singular": (lambda x, y: (x - 2) ** 2 + 0 * y, (3, 3), (2, 3)),
     "quartic": (lambda x, y: (x - 1) ** 4 + y**4, (3, 1), (1, 0)),
     "cancelling": (lambda x, y: x**2 - y**2 + y**4 + 0.25, (10, 0), (0, 0.5**0.5)),
     "saturated": (lambda x, y: jnp.logaddexp(x - 1, 1 - x) + y**2, (30, 1), (1, 0)),
@@ -150,7 +150,7 @@ def test_the_reason_is_truthful(is_dense, monkeypatch):
 
     cases = {
         "gradient is small": (0.1, 1, 1e-2),
-        "converged: the gradient": (0.1, 1, 1e-5),
+        "stopped changing": (0.1, 1, 1e-5),
         "saddle": (0.5, -1, 1e-2),
         "step limit": (1e-5, 1, 1e-2),
         "not finite": (2, 1, 1e-2),

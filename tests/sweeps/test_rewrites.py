@@ -8,10 +8,9 @@ import optax
 import pytest
 from jax import lax
 
-from optgrad.jaxprs import equations
+from optgrad.jaxprs import equations, fingerprint
 from optgrad.sweeps.column_major import flip, interpret_reversed
 from optgrad.sweeps.convolutions import with_products
-from optgrad.sweeps.fingerprints import fingerprint
 
 
 def normal(*shape):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from optgrad.jaxprs import CALLS
+from optgrad.jaxprs.interpreter import CALLS
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:

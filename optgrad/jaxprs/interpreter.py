@@ -51,13 +51,6 @@ def inlined(function: Callable[[], Any], rule: Rule = bind) -> Any:
     return jax.tree.structure(shapes).unflatten(interpret(traced.jaxpr, traced.consts, opening))
 
 
-def compiled(function: Callable[..., Any], *args: Any) -> Any:
-    """`jax.jit(function)(*args)`, but arrays in the closure are passed in and not compiled in."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    run = jax.jit(lambda inputs: interpret(traced.jaxpr, inputs), inline=True)
-    return jax.tree.structure(shapes).unflatten(run([*traced.consts, *jax.tree.leaves(args)]))
-
-
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation, at any depth."""
     for eqn in jaxpr.eqns:
