@@ -128,6 +128,8 @@ def _run(
         moves, steps = abs(_vector(leaves) - _vector(last.leaves)), last.steps + is_finite
         has_settled = abs(value - last.value) <= jnp.maximum(tolerance, 4 * eps) * abs(value)
         has_settled |= (moves <= precision * _sizes(last)).all() | is_level(grads)
+        # Newton's last step takes the gradient straight down to its rounding.
+        has_settled |= abs(_vector(grads)).max() <= eps**0.5 * abs(_vector(last.grads)).max()
         idle = jnp.where(_is_same(last.state, state), _PATIENCE, last.idle + 1)
         return _Progress(
             leaves,

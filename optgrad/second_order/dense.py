@@ -69,13 +69,16 @@ def _contract(
     band = max(_MIN_BAND, math.ceil(fan_in / _MAX_BANDS)) if is_symmetric else fan_in
     tops = range(0, fan_in, band)
 
+    def product(x: jax.Array, parts: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+        if width == len(parts) == 1:
+            # With one output, weighting the narrower side is less work.
+            x, parts = x * parts[0][1], [(parts[0][0], jnp.ones_like(parts[0][1]))]
+        outer = sum(u[:, None] * v[None] for u, v in parts)
+        return jnp.einsum("in,abn->iab", x, outer, precision="highest")
+
     def block(start: Any, size: int) -> list[jax.Array]:
         xs, parts = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, start, size, 1), (x, pairs))
-        outers = [sum(u[top:, None] * v[None] for u, v in parts) for top in tops]
-        return [
-            jnp.einsum("in,abn->iab", xs[top : top + band], outer, precision="highest")
-            for top, outer in zip(tops, outers, strict=True)
-        ]
+        return [product(xs[top : top + band], [(u[top:], v) for u, v in parts]) for top in tops]
 
     def add_block(k: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         return [total + part for total, part in zip(totals, block(k * size, size), strict=True)]

@@ -25,6 +25,7 @@ from optgrad.second_order.factorization import (
     scaled,
     solve,
 )
+from optgrad.second_order.follow_through import follow_through
 
 # An eigendecomposition costs some 15 factorizations. Above this size an indefinite Hessian is
 # shifted instead, unless that leaves no way down.
@@ -35,9 +36,6 @@ _SCALE_MEMORY = 0.8
 _MAX_TRIALS, _MAX_BLIND_TRIALS, _MAX_REFINEMENTS = 64, 8, 20
 # A step may be this much longer than the radius, which saves factorizations.
 _SLACK = 1.1
-# A full step that gains this much more than predicted has stopped short, as it does on a logistic
-# or a quartic loss. Stretching it costs a few losses and can save several Hessians.
-_SHORT, _STRETCH, _MAX_STRETCHES = 1.1, 1.4, 2
 
 
 class Region(NamedTuple):
@@ -68,10 +66,6 @@ class _Model(NamedTuple):
     way_out: jax.Array
     lowest: jax.Array
 
-    @property
-    def is_exact(self) -> jax.Array:
-        return ~self.way_out.any()
-
 
 class _Search(NamedTuple):
     trials: jax.Array
@@ -79,8 +73,6 @@ class _Search(NamedTuple):
     radius: jax.Array
     step: _Step
     move: jax.Array
-    value: jax.Array
-    falls_short: jax.Array
     is_accepted: jax.Array
 
 
@@ -89,7 +81,8 @@ def _length(vector: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.sum((vector / largest) ** 2))
 
 
-def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> _Model:
+def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> tuple[_Model, jax.Array]:
+    """The model, and the Cholesky factor that it came from unless it has a way out."""
     eps, is_small, zero = epsilon(hessian), len(hessian) <= _SMALL, jnp.zeros((), hessian.dtype)
     definite = make_definite(hessian, 0 if is_small else 1e12)
     step = _Step.of(zero, definite.factor, gradient)
@@ -110,7 +103,7 @@ def _model(hessian: jax.Array, gradient: jax.Array, noise: jax.Array) -> _Model:
         is_level = ~(-gradient @ step.vector > noise / eps**0.5)
         is_needed = ((definite.shift > eps**0.5) & is_level) | (is_singular & ~gradient.any())
     shifted = _Model(add_diagonal(hessian, definite.lift), step, 0 * gradient, zero)
-    return only_if(is_needed, by_eigenvalues, hessian, shifted)  # type: ignore[no-any-return]
+    return only_if(is_needed, by_eigenvalues, hessian, shifted), definite.factor
 
 
 def _within(step: _Step, radius: jax.Array, model: _Model, gradient: jax.Array) -> _Step:
@@ -143,7 +136,7 @@ def newton_step(
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
     scale = jnp.maximum(natural_scale(hessian), _SCALE_MEMORY * region.scale)
     hessian, gradient, noise = scaled(hessian, scale), gradient / scale, 4 * eps * abs(value)
-    model, reach = _model(hessian, gradient, noise), scale * (1 + abs(point))
+    (model, factor), reach = _model(hessian, gradient, noise), scale * (1 + abs(point))
 
     full_length = jnp.fmin(_length(model.full_step.vector), _length(reach) / eps**0.5)
     # A radius too small for the loss to show a change could never be judged, and so never grow.
@@ -188,28 +181,24 @@ def newton_step(
             ],
             jnp.where(is_accepted, last.radius, length / 4),
         )
-        falls_short = (step.damping == 0) & model.is_exact & ~is_blind & (fall > _SHORT * predicted)
         counts = last.trials + 1, last.blind_trials + is_blind
-        return _Search(*counts, radius, step, move, new_value, falls_short, is_accepted)
-
-    def stretch(last: _Search) -> _Search:
-        move = _STRETCH * last.move
-        new_value = loss(point + move).astype(point.dtype)
-        is_better = (new_value < last.value) & jnp.isfinite(new_value)
-        return last._replace(
-            trials=last.trials + 1,
-            move=jnp.where(is_better, move, last.move),
-            value=new_value,
-            falls_short=is_better & (last.trials < _MAX_STRETCHES),
-        )
+        return _Search(*counts, radius, step, move, is_accepted)
 
     def goes_on(last: _Search) -> jax.Array:
         has_tries = (last.trials < _MAX_TRIALS) & (last.blind_trials < _MAX_BLIND_TRIALS)
         return has_tries & ~last.is_accepted & (last.radius > 0) & jnp.isfinite(gradient).all()
 
     none, no = jnp.int32(0), jnp.asarray(False)
-    start = _Search(none, none, radius, model.full_step, jnp.zeros_like(point), value, no, no)
+    start = _Search(none, none, radius, model.full_step, jnp.zeros_like(point), no)
     found = lax.while_loop(goes_on, attempt, start)
-    found = lax.while_loop(lambda last: last.falls_short & last.is_accepted, stretch, found)
-    outcome = found.move, Region(scale, found.radius)
+    is_exact = found.is_accepted & (found.step.damping == 0) & ~model.way_out.any()
+    move = follow_through(
+        loss,
+        point,
+        found.move,
+        gradient * scale,
+        lambda g: solve(factor, g / scale)[0] / scale,
+        is_exact,
+    )
+    outcome = move, Region(scale, found.radius)
     return jax.tree.map(lambda x: jnp.where(found.is_accepted, x, 0), outcome)  # type: ignore[no-any-return]

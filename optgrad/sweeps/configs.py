@@ -54,11 +54,11 @@ class Configs:
         raise ValueError(f"The axis {name!r} has no value {label!r}. It has {list(axis.labels)}.")
 
     def matching(self, labels: Mapping[str, Any]) -> NDArray[np.intp]:
-        """The rows that have these labels, or do not depend on their axes."""
+        """The rows that have these labels, or one in a list, or do not depend on their axes."""
         keep = np.ones(self.size, bool)
         for name, label in labels.items():
-            code = self.code(name, label)
-            keep &= np.isin(self.codes[name], (code, UNUSED))
+            codes = [self.code(name, each) for each in (label if type(label) is list else [label])]
+            keep &= np.isin(self.codes[name], (*codes, UNUSED))
         return np.flatnonzero(keep)
 
     def by_optimizer(self, rows: NDArray[np.intp]) -> list[NDArray[np.intp]]:

@@ -38,7 +38,8 @@ class Result:
 
     In the methods, `metric` defaults to the validation loss, or else the training loss. A name
     without a split, such as "accuracy", is resolved the same way. `maximize` is read from the
-    name unless it is given. Keyword arguments such as `optimizer="adam"` fix an axis.
+    name unless it is given. Keyword arguments such as `optimizer="adam"` fix an axis, and
+    a list of values narrows it.
 
     Attributes:
         environment: The library versions, device and precision that the sweep ran with.
