@@ -196,7 +196,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"optgrad: {message}", file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(f"optgrad: {message}", file=sys.stderr)
             options.run(options)
     except KeyboardInterrupt:
         print("optgrad: interrupted. The same command resumes.", file=sys.stderr)

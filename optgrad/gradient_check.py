@@ -18,6 +18,7 @@ from optgrad.transforms.leaves import Tree, leafwise, trainable
 _ENTRIES, _DIRECTIONS = 256, 8
 # A difference is a mistake once it is this many times the uncertainty of the numeric slope.
 _MARGIN = 4
+_MAX_LENGTHS = 40
 
 
 class GradientCheck(NamedTuple):
@@ -35,7 +36,7 @@ class GradientCheck(NamedTuple):
     uncertainty: float
 
 
-def _slopes(up: Any, down: Any, value: float, steps: Any, eps: float) -> tuple[Any, Any]:
+def _slopes(up: Any, down: Any, value: Any, steps: Any, eps: float) -> tuple[Any, Any]:
     """For each row of losses over ever shorter steps: the best slope, and its uncertainty."""
     with np.errstate(invalid="ignore"):
         central = (up - down) / (2 * steps)
@@ -46,7 +47,10 @@ def _slopes(up: Any, down: Any, value: float, steps: Any, eps: float) -> tuple[A
         change = np.where(is_unchanged, np.inf, np.maximum(abs(up - value), abs(down - value)))
         grain = np.fmin.reduce(change, axis=1, keepdims=True)
         doubt += np.where(is_unchanged & np.isfinite(grain), grain / steps, 0)
-        doubt = np.maximum(doubt[:, :-1], doubt[:, 1:] / 2) + abs(np.diff(central))
+        # Long steps can skip over a wiggle, so a slope must agree with those of all shorter steps.
+        disagreement = abs(central[:, :, None] - central[:, None]) - doubt[:, None]
+        unexplained = np.fmax.reduce(np.triu(disagreement), axis=2)[:, :-1]
+        doubt = np.maximum(doubt[:, :-1], doubt[:, 1:] / 2) + abs(np.diff(central)) + unexplained
     best = np.arange(len(up)), np.nan_to_num(doubt, nan=np.inf).argmin(axis=1)
     slope, uncertainty = central[best], doubt[best]
     # Many small kinks can cancel in the gap, so the next shorter steps get a say as well.
@@ -59,7 +63,7 @@ def _slopes(up: Any, down: Any, value: float, steps: Any, eps: float) -> tuple[A
 
 
 def _compare(
-    loss: Callable[[jax.Array], jax.Array], leaf: jax.Array, slope: Any, value: float, eps: float
+    loss: Callable[[jax.Array], jax.Array], leaf: jax.Array, slope: Any, eps: float
 ) -> list[GradientCheck]:
     """The comparisons for one leaf, given the loss as a function of that leaf."""
     rng, sizes = np.random.default_rng(0), abs(np.asarray(leaf, float)).ravel()
@@ -67,14 +71,12 @@ def _compare(
     signs = np.sign(
         rng.standard_normal((_DIRECTIONS * (leaf.size > _ENTRIES), leaf.size), np.float32)
     )
-    lengths = np.maximum(
-        np.concatenate([sizes[entries], np.full(len(signs), sizes.max())]), sizes.mean()
-    )
+    lengths = np.concatenate([sizes[entries], np.full(len(signs), sizes.max())])
     # Steps run from 1, or more for large entries, down to the last digit. They are powers of 2,
     # which are added to the parameters with little or no rounding.
     longest = 2 ** np.ceil(np.log2(np.maximum(lengths, 1)))
-    shortest = eps * np.where(lengths > 0, lengths, 1)
-    count = int(np.log(longest / shortest).max() / np.log(4))
+    shortest = eps * np.where(lengths > 0, np.maximum(lengths, 1e-3 * sizes.mean()), 1e-3)
+    count = min(int(np.log(longest / shortest).max() / np.log(4)), _MAX_LENGTHS)
     steps = longest[:, None] * 0.25 ** np.arange(2, max(count, 4))
 
     def losses(direction: jax.Array, distances: jax.Array) -> jax.Array:
@@ -86,9 +88,9 @@ def _compare(
         by_entry = lax.map(lambda x: losses(jnp.arange(leaf.size) == x[0], x[1]), (entries, singly))
         return jnp.concatenate([by_entry, lax.map(lambda x: losses(*x), (signs, jointly))])
 
-    up, down = np.split(
-        np.asarray(jaxprs.compiled(all_losses, np.hstack([steps, -steps])), float), 2, axis=1
-    )
+    # The loss at the point comes from the same program, so that it rounds in the same way.
+    values = jaxprs.compiled(all_losses, np.hstack([0 * steps[:, :1], steps, -steps]))
+    value, up, down = np.split(np.asarray(values, float), [1, 1 + steps.shape[1]], axis=1)
     slope = np.asarray(slope, float).ravel()
     names = [
         str(list(map(int, np.unravel_index(entry, leaf.shape)))) * bool(leaf.ndim)
@@ -154,7 +156,7 @@ def check_gradient(fn: Callable[[Tree], Any], params: Tree, gradient: Any = None
         def of_leaf(x: jax.Array, place: int = place) -> jax.Array:
             return loss([*flat.leaves[:place], x, *flat.leaves[place + 1 :]])
 
-        found = _compare(of_leaf, leaf, slope, value, eps) if leaf.size else []
+        found = _compare(of_leaf, leaf, slope, eps) if leaf.size else []
         checks += [check._replace(where=name + check.where) for check in found]
     worst = max(checks, key=lambda check: _severity(check, eps))
     if _severity(worst, eps) > 1:

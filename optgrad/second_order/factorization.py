@@ -93,7 +93,7 @@ def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
     def attempt(shift: jax.Array) -> Definite:
         return Definite(shift, shift * size, cholesky(add_diagonal(matrix, shift * size)))
 
-    return lax.while_loop(  # type: ignore[no-any-return]
+    return lax.while_loop(
         lambda last: jnp.isnan(jnp.diag(last.factor)).any() & (last.shift < give_up_above),
         lambda last: attempt(jnp.maximum(8 * last.shift, last.shift**0.75)),
         attempt(jnp.asarray(least_shift(matrix), matrix.dtype)),

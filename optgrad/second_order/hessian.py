@@ -153,6 +153,6 @@ def hessian(fn: Callable[..., Any], *, max_params: int = MAX_PARAMS) -> Callable
         return jaxprs.compiled(
             lambda leaves: of_leaves(flat.function(fn, *args), flat._replace(leaves=leaves)),
             flat.leaves,
-        )  # type: ignore[no-any-return]
+        )
 
     return at

@@ -140,7 +140,7 @@ def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
             return np.full(table.size, UNUSED)
         places = {label: place for place, label in enumerate(axes[name].labels)}
         moves = np.array([*(places[label] for label in table.axes[name].labels), UNUSED])
-        return moves[table.codes[name]]  # type: ignore[no-any-return]
+        return moves[table.codes[name]]
 
     sizes = [table.size for table in tables]
     codes = {name: np.concatenate([recoded(table, name) for table in tables]) for name in axes}

@@ -88,7 +88,7 @@ class Records:
     @property
     def pruned(self) -> NDArray[np.bool_]:
         """Whether each configuration was dropped for its rank, and not for diverging."""
-        return (self.cut_at > 0) & ~self.diverged.any(axis=1)  # type: ignore[no-any-return]
+        return (self.cut_at > 0) & ~self.diverged.any(axis=1)
 
     @property
     def has_state(self) -> NDArray[np.bool_]:

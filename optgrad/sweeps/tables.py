@@ -19,9 +19,9 @@ def _column(configs: Configs, name: str, rows: NDArray[np.intp]) -> NDArray[Any]
     """The rows' labels on an axis, and NaN where a row does not take it."""
     axis, codes = configs.axes[name], configs.codes[name][rows]
     if (codes != UNUSED).all():
-        return axis.coordinate[codes]  # type: ignore[no-any-return]
+        return axis.coordinate[codes]
     labels = np.array([*axis.labels, np.nan], float if axis.is_ordered else object)
-    return labels[codes]  # type: ignore[no-any-return]
+    return labels[codes]
 
 
 def _placement(configs: Configs) -> tuple[NDArray[np.intp], tuple[str, ...], dict[str, Any]]:
@@ -57,7 +57,7 @@ def labelled(records: Records, variables: dict[str, tuple[tuple[str, ...], Any]]
             return values.reshape(*cells.shape, *values.shape[1:]).copy()
         dense = values[cells]
         dense[cells < 0] = False if values.dtype == bool else np.nan
-        return dense  # type: ignore[no-any-return]
+        return dense
 
     inner = {"seed": np.arange(records.seeds), "step": records.steps}
     if any("update" in each for each, _ in variables.values()):

@@ -120,7 +120,7 @@ def from_equinox(make: Callable[[jax.Array], Any], train: Tree, **options: Unpac
     parts: dict[str, Any] = {}
 
     def init(key: jax.Array) -> Tree:
-        model, state = eqx.nn.make_with_state(make)(key)  # type: ignore[arg-type]
+        model, state = eqx.nn.make_with_state(make)(key)
         params, parts["static"] = eqx.partition(model, eqx.is_array)
         return params, state
 

@@ -65,7 +65,7 @@ def learning_rate(state: Any) -> jax.Array:
         return isinstance(node, RateState) or "learning_rate" in getattr(node, "hyperparams", ())
 
     for node in filter(has_rate, jax.tree.leaves(state, is_leaf=has_rate)):
-        return node.rate if isinstance(node, RateState) else node.hyperparams["learning_rate"]  # type: ignore[no-any-return]
+        return node.rate if isinstance(node, RateState) else node.hyperparams["learning_rate"]
     raise ValueError(
         "This state records no learning rate. Use one of optgrad's optimizers or schedules, or "
         "wrap Optax's in optax.inject_hyperparams."

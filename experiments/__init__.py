@@ -1,0 +1,1 @@
+"""Research scripts on the public API. Run one with `python -m experiments.NAME`."""
