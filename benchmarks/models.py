@@ -106,3 +106,30 @@ def recurrent(length, width, batch_size):
         return h @ v + c
 
     return classification(init, logits, (length, 4), 10, batch_size)
+
+
+def module_mlp(library):
+    """64-128-10 with BatchNorm and dropout, in Flax Linen, Flax NNX or Equinox."""
+    import equinox as eqx
+    import flax.linen as nn
+    from flax import nnx
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.relu(nn.BatchNorm(not train)(nn.Dense(128)(x)))
+            return nn.Dense(10)(nn.Dropout(0.2, deterministic=not train)(x))
+
+    def make_nnx(rngs):
+        first, norm = nnx.Linear(64, 128, rngs=rngs), nnx.BatchNorm(128, rngs=rngs)
+        drop, last = nnx.Dropout(0.2, rngs=rngs), nnx.Linear(128, 10, rngs=rngs)
+        return nnx.Sequential(first, norm, nnx.relu, drop, last)
+
+    def make_equinox(key):
+        keys, norm = jax.random.split(key), eqx.nn.BatchNorm(128, "batch", mode="batch")
+        first, last = eqx.nn.Linear(64, 128, key=keys[0]), eqx.nn.Linear(128, 10, key=keys[1])
+        return eqx.nn.Sequential([first, norm, eqx.nn.Lambda(nn.relu), eqx.nn.Dropout(0.2), last])
+
+    model = {"linen": Linen(), "nnx": make_nnx, "equinox": make_equinox}[library]
+    data, adapter = mlp([64, 10], 64), getattr(og.tasks, f"from_{library}")
+    return adapter(model, data.train, validation=data.validation, batch_size=64)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import optax
 
 import optgrad as og
-from benchmarks.timing import interleaved, print_header, print_row
+from benchmarks.timing import interleaved, print_header, print_row, seconds
 
 # name: (the leaves' shapes, steps in one timing)
 TREES = {
     "6 small": ([(32, 32), (32,)] * 3, 1000),
     "200 small": ([(16, 16), (16,)] * 100, 50),
-    "25M": ([(2500, 1000)] * 10, 2),
+    "25M": ([(10_000, 250)] * 10, 2),
 }
 NAMES = ["sgd", "rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon"]
 
@@ -46,6 +46,17 @@ class Stepper:
         self.step.lower(self.carry, self.grads).compile()
         return time.perf_counter() - start
 
+    def loop(self, count):
+        """Like `run`, inside one compiled loop, which is how training usually calls it."""
+        if not hasattr(self, "looped"):
+
+            def body(_, carry):
+                return self.step(carry, jax.tree.map(jnp.multiply, self.grads, carry[0]))
+
+            self.looped = jax.jit(lambda carry: jax.lax.fori_loop(0, count, body, carry))
+            self.looped(self.carry)
+        return seconds(lambda: self.looped(self.carry)) / count
+
     def run(self, count):
         start = time.perf_counter()
         for _ in range(count):
@@ -56,16 +67,26 @@ class Stepper:
 
 def main(names=()):
     title = "Optimizer steps: speed-up over Optax (and compile time as a share of Optax's)"
-    print_header(title, "Optimizer", *TREES, "State bytes over Optax's")
+    print_header(title, "Optimizer", *TREES, "6 small, in a loop", "State bytes over Optax's")
     for name in names or [*NAMES, "packed adamw"]:
         cells = []
         for shapes, count in TREES.values():
             both = dict(enumerate(Stepper(optimizer, shapes) for optimizer in twins(name)))
             compiling = interleaved({k: each.compile for k, each in both.items()}, 3)
+            for each in both.values():
+                each.run(1)
             turns = {k: functools.partial(each.run, count) for k, each in both.items()}
-            running = interleaved(turns, 3 if name == "muon" else 15)
+            running = interleaved(turns, 1 if (name, count) == ("muon", 2) else 9)
             cells.append(f"{running[1] / running[0]:.2f} ({compiling[0] / compiling[1]:.2f})")
-        print_row(name, *cells, f"{both[0].state_bytes - both[1].state_bytes:+}")
+            if count == 1000:
+                loops = {k: functools.partial(each.loop, count) for k, each in both.items()}
+                looping = interleaved(loops, 15)
+        print_row(
+            name,
+            *cells,
+            f"{looping[1] / looping[0]:.2f}",
+            f"{both[0].state_bytes - both[1].state_bytes:+}",
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import optax
 
 import optgrad as og
 from benchmarks import handwritten
-from benchmarks.models import cnn, mlp, recurrent, transformer
+from benchmarks.models import cnn, mlp, module_mlp, recurrent, transformer
 from benchmarks.timing import in_new_process, interleaved, print_header, print_row, seconds
 
 # name: (task, learning rates, seeds, steps). Each takes the baseline 5 s or more on two cores.
@@ -29,6 +29,10 @@ CASES = {
     "batch8-128-256-256-10": (lambda: mlp([128, 256, 256, 10], 8), 24, 2, 600),
     "softmax-100-10": (lambda: mlp([100, 10], 256, examples=20000), 100, 3, 1500),
     "cnn-pool-dropout": (lambda: cnn(16, [3, 16, 32], 32, pool=True, dropout=0.2), 8, 2, 25),
+    **{
+        f"{library}-batchnorm-dropout": (functools.partial(module_mlp, library), 32, 3, 800)
+        for library in ("linen", "nnx", "equinox")
+    },
     "transformer": (lambda: transformer(16, 32, 4, 16), 16, 2, 400),
     "recurrent": (lambda: recurrent(20, 32, 32), 32, 2, 800),
 }

@@ -73,7 +73,7 @@ def run(figure, quick):
         column[0].set_title(activation)
         column[1].set_xlabel("layer")
         column[0].legend(title="test accuracy", frameon=False, fontsize="small", loc="lower left")
-    axes[0, 0].set_ylabel("spread of activations")
+    axes[0, 0].set(ylabel="spread of activations", ylim=(1e-14, 3))
     axes[1, 0].set_ylabel("gradient norm")
     return findings
 

@@ -54,6 +54,7 @@ def run(figure, quick):
             }
         )
         counts[name], curve = float(needed.min()), result.data.train_loss.sel(tuned).sel(seed=0)
+        curve = curve.sel(step=slice(counts[name]))
         race.loglog(curve.step[1:], np.maximum(curve[1:] - lowest, 1e-7), label=name)
         timed = functools.partial(
             og.minimize, loss, optimizer=make(**tuned), max_steps=int(min(counts[name], steps))
@@ -61,7 +62,7 @@ def run(figure, quick):
         took = "" if quick else f" and {1e3 * seconds(jax.jit(timed), start):.1f} ms"
         print(f"{name}: {counts[name]:.0f} steps{took} to come within 1e-5 of the minimum")
     race.set(xlabel="step", ylabel="loss above the minimum", title="Logistic regression, P = 64")
-    race.legend(frameon=False, fontsize="small")
+    race.legend(frameon=False, fontsize="small", loc="lower center")
 
     sizes, megabytes, times = [200, 400] if quick else [500, 1000, 2000, 4000, 8000], [], []
     for size in sizes:
@@ -81,6 +82,8 @@ def run(figure, quick):
     panels = (memory, megabytes, "MB", "The Hessian"), (solve, times, "seconds", "The solve")
     for (ax, values, unit, title), power in zip(panels, powers, strict=True):
         ax.loglog(sizes, values, "o-")
+        ax.set_xticks(sizes, map(str, sizes))
+        ax.set_xticks([], minor=True)
         ax.set(xlabel="parameters P", ylabel=unit, title=f"{title} grows as P^{power:.1f}")
         print(
             f"{title} takes {values[-1]:.3g} {unit} at P = {sizes[-1]}, and grows as P^{power:.2f}."

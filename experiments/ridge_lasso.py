@@ -30,7 +30,7 @@ def run(figure, quick):
         weights = [result.params(optimizer=name, strength=s)[0]["w"].ravel() for s in strengths]
         ax.semilogx(strengths, weights, linewidth=1)
         ax.axvline(best.hyperparams["strength"], color="0.5", linestyle=":")
-        ax.set(title=f"{name} coefficients", xlabel="λ", ylim=(-2, 2))
+        ax.set(title=f"{name} coefficients", xlabel="λ")
         zeros = int((result.params(optimizer=name)[0]["w"] == 0).sum())
         findings[name] = float(data.test_loss[0]), best.metrics["test_loss"], zeros
         print(

@@ -41,24 +41,30 @@ def run(figure, quick):
         *shapes.get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False
     )
     winners = result.best_per("optimizer")
-    for name, best in winners.items():
+    for best in winners.values():
         print(f"{best}, test loss {best.metrics['test_loss']:.3f}")
 
+    # Raw pixels make the loss sharp at the start, which is the case that warmup is for.
     warmed = og.sweep(
-        og.tasks.digits(depth=4),
+        lambda standardize: og.tasks.digits(depth=3, standardize=standardize),
         lambda lr, warmup_steps: og.sgd(og.warmup_cosine(lr, warmup_steps, 300), 0.9),
-        og.grid(lr=og.log_range(0.01, 1, 5 if quick else 17), warmup_steps=[0, 100]),
+        og.grid(
+            standardize=[False, True],
+            lr=og.log_range(1e-3, 1, 7 if quick else 25),
+            warmup_steps=[0, 100],
+        ),
         steps=300,
         seeds=3,
     )
-    warmed.plot_sensitivity("lr", "accuracy", by="warmup_steps", ax=warmup)
-    warmup.set_title("Momentum, 4 hidden layers")
+    warmed.plot_sensitivity("lr", "accuracy", by="warmup_steps", standardize=False, ax=warmup)
+    warmup.set_title("3 hidden layers on raw pixels")
     trains = (warmed.data.val_accuracy > 0.9).all(["seed", "step"])
-    highest = trains.lr.where(trains).max("lr").values
-    print(
-        f"Every seed trains at rates up to {highest[0]:.2g} cold, and {highest[1]:.2g} warmed up."
-    )
-    return winners, highest
+    highest = trains.lr.where(trains).max("lr").transpose("standardize", ...).values
+    for inputs, (cold, warm) in zip(["Raw", "Standardized"], highest, strict=True):
+        print(f"{inputs} inputs train at rates up to {cold:.2g} cold, and {warm:.2g} warmed up.")
+    usable = (result.data.val_accuracy > 0.95).all(["seed", "step"]).sum("lr").to_pandas().to_dict()
+    print("Rates, of 13, at which every seed passes 95%:", usable)
+    return winners, usable, highest[0]
 
 
 if __name__ == "__main__":

@@ -18,10 +18,9 @@ def run(figure, quick):
     }
     space = og.grid(lr=og.log_range(3e-4, 0.3, count), decay=og.log_range(1e-5, 10, count))
     result = og.sweep(og.tasks.digits(), optimizers, space, steps=steps, seeds=3)
-    winners, norm = result.best_per("optimizer"), None
+    winners = result.best_per("optimizer")
     for ax, (name, best) in zip(figure.subplots(1, 2), winners.items(), strict=True):
-        result.plot_heatmap("lr", "decay", optimizer=name, ax=ax).set_title(name)
-        ax.collections[0].norm = norm = norm or ax.collections[0].norm
+        result.plot_heatmap("lr", "decay", optimizer=name, limits=(0.06, 2), ax=ax).set_title(name)
         print(f"{best}, test loss {best.metrics['test_loss']:.3f}")
     accuracy = result.data.val_accuracy.mean(["seed", "step"], skipna=False)
     strongest = accuracy.decay.where(accuracy > 0.95).max(["lr", "decay"]).values

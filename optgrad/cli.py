@@ -15,12 +15,11 @@ from typing import Any, NoReturn
 import optgrad as og
 
 _TASKS = ("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "bowl", "saddle", "rosenbrock")
+_AS_THEY_ARE = ("rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon")
 _OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "sgd": functools.partial(og.sgd, momentum=0.9),
     "nesterov": functools.partial(og.sgd, momentum=0.9, nesterov=True),
-    "rmsprop": og.rmsprop,
-    "adam": og.adam,
-    "adamw": og.adamw,
+    **{name: getattr(og, name) for name in _AS_THEY_ARE},
 }
 _DEFAULT_OPTIMIZERS = ["sgd", "rmsprop", "adam", "adamw"]
 _DEFAULT_AXES = {"lr": "1e-4:10:16", "weight_decay": "0.001,0.01,0.1,1"}

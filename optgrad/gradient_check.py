@@ -49,7 +49,7 @@ def _slopes(up: Any, down: Any, value: Any, steps: Any, eps: float) -> tuple[Any
         doubt += np.where(is_unchanged & np.isfinite(grain), grain / steps, 0)
         # Long steps can skip over a wiggle, so a slope must agree with those of all shorter steps.
         disagreement = abs(central[:, :, None] - central[:, None]) - doubt[:, None]
-        unexplained = np.fmax.reduce(np.triu(disagreement), axis=2)[:, :-1]
+        unexplained = np.fmax.reduce(np.triu(disagreement), axis=2, initial=0)[:, :-1]
         doubt = np.maximum(doubt[:, :-1], doubt[:, 1:] / 2) + abs(np.diff(central)) + unexplained
     best = np.arange(len(up)), np.nan_to_num(doubt, nan=np.inf).argmin(axis=1)
     slope, uncertainty = central[best], doubt[best]
@@ -81,7 +81,7 @@ def _compare(
 
     def losses(direction: jax.Array, distances: jax.Array) -> jax.Array:
         offset = direction.reshape(leaf.shape).astype(leaf.dtype)
-        return lax.map(lambda distance: loss(leaf + distance * offset), distances)  # type: ignore[no-any-return]
+        return lax.map(lambda distance: loss(leaf + distance * offset), distances)
 
     def all_losses(distances: jax.Array) -> jax.Array:
         singly, jointly = jnp.split(distances.astype(leaf.dtype), [len(entries)])

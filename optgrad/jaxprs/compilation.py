@@ -18,12 +18,12 @@ class _Keyed:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
 
-def _jit(jaxpr: Jaxpr) -> Callable[..., Any]:
+def _jit(jaxpr: Jaxpr) -> Any:
     return jax.jit(lambda inputs: interpret(jaxpr, inputs), inline=True)
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered_jit(keyed: _Keyed) -> Callable[..., Any]:
+def _remembered_jit(keyed: _Keyed) -> Any:
     return _jit(keyed.jaxpr)
 
 

@@ -56,7 +56,7 @@ def _frozen(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()
-    return type(value), value
+    return type(value).__name__, value
 
 
 def digest(array: Any) -> str:

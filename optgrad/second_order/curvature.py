@@ -115,4 +115,4 @@ def sharpness(fn: Callable[..., Any], params: Tree, *args: Any, iterations: int 
     flat = Flat.of(params)
     flat.check_real()
     loss = flat.function(fn, *args)
-    return jaxprs.compiled(lambda: jnp.linalg.eigvalsh(lanczos(loss, flat, None, iterations))[-1])  # type: ignore[no-any-return]
+    return jaxprs.compiled(lambda: jnp.linalg.eigvalsh(lanczos(loss, flat, None, iterations))[-1])

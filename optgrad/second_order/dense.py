@@ -142,4 +142,4 @@ def add_blocks(
             )
         return hessian
 
-    return lax.fori_loop(0, fan_out, write_unit, hessian)  # type: ignore[no-any-return]
+    return lax.fori_loop(0, fan_out, write_unit, hessian)

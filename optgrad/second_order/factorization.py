@@ -34,7 +34,7 @@ def scaled(hessian: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def add_diagonal(matrix: jax.Array, diagonal: Any) -> jax.Array:
-    return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal  # type: ignore[no-any-return]
+    return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal
 
 
 def _one_at_a_time(routine: F) -> F:
@@ -93,11 +93,12 @@ def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
     def attempt(shift: jax.Array) -> Definite:
         return Definite(shift, shift * size, cholesky(add_diagonal(matrix, shift * size)))
 
-    return lax.while_loop(
+    found: Definite = lax.while_loop(
         lambda last: jnp.isnan(jnp.diag(last.factor)).any() & (last.shift < give_up_above),
         lambda last: attempt(jnp.maximum(8 * last.shift, last.shift**0.75)),
         attempt(jnp.asarray(least_shift(matrix), matrix.dtype)),
     )
+    return found
 
 
 def only_if(

@@ -76,7 +76,7 @@ def _add_rows(
             hessian = hessian.at[rows[numbers], starts[p] : starts[p + 1]].add(values, mode="drop")
         return hessian
 
-    return lax.fori_loop(0, count, add, hessian)  # type: ignore[no-any-return]
+    return lax.fori_loop(0, count, add, hessian)
 
 
 def _starts(flat: Flat) -> list[int]:
@@ -103,7 +103,7 @@ def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
         flat.leaves
     )
     if flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8:
-        return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))  # type: ignore[no-any-return]
+        return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))
     layers = separable_layers(traced.jaxpr)
     weights = [layer.leaf for layer in layers]
     rest = [p for p, leaf in enumerate(flat.leaves) if leaf.size and p not in weights]

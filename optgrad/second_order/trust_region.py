@@ -121,7 +121,7 @@ def _within(step: _Step, radius: jax.Array, model: _Model, gradient: jax.Array) 
     def is_too_long(carry: tuple[int, _Step]) -> jax.Array:
         return ~(_length(carry[1].vector) <= _SLACK * radius) & (carry[0] < _MAX_REFINEMENTS)
 
-    return lax.while_loop(is_too_long, refine, (0, step))[1]
+    return _Step(*lax.while_loop(is_too_long, refine, (0, step))[1])
 
 
 def newton_step(

@@ -45,7 +45,7 @@ def budget(
     (metric, sign), (outcomes, worst) = selected_on, _capped(records, *report, worst)
     scores = sign * records.final(metric)
     # One diverged seed fails its configuration, also in resamples that do not draw that seed.
-    has_failed = np.isnan(scores).any(axis=1)
+    has_failed = np.asarray(np.isnan(scores).any(axis=1))
     scores[has_failed], outcomes[has_failed] = np.nan, worst
     rng, tail, curves = np.random.default_rng(0), (1 - level) / 2, []
     for rows in parts:

@@ -141,7 +141,7 @@ class Manifest:
             len(fields["lengths"]),
             table["is_grid"],
         )
-        return cls(**fields | {"configs": configs})
+        return cls(configs, **{name: value for name, value in fields.items() if name != "configs"})
 
     def blank_records(self) -> Records:
         arrays, names = (np.array(self.lengths), np.array(self.steps)), (self.metrics, self.probes)

@@ -95,7 +95,7 @@ def _evaluations(settings: Settings, lengths: set[int]) -> int:
 
 
 def _result_bytes(runs: int, values_per_run: int) -> int:
-    return runs * (_BYTES_PER_RUN + values_per_run * jnp.result_type(float).itemsize)
+    return runs * (_BYTES_PER_RUN + values_per_run * int(jnp.result_type(float).itemsize))
 
 
 def _check_fits(result_bytes: int) -> None:

@@ -88,9 +88,9 @@ def _range(values: NDArray[Any], sign: int) -> tuple[float, float, bool]:
     low, high = float(values.min()), float(values.max())
     is_logarithmic = sign > 0 and low > 0 and high > 5 * low
     scores = np.log(values) if is_logarithmic else sign * values
-    best, median, upper = np.quantile(scores, [0, 0.5, 0.75], method="lower")
+    best, lower, median, upper = np.quantile(scores, [0, 0.25, 0.5, 0.75], method="lower")
     # The upper quartile is itself an outlier when much of a grid blows up.
-    reach = min(2 * (upper - best), 6 * (median - best)) or np.inf
+    reach = min(upper + (upper - lower) - best, 6 * (median - best)) or np.inf
     worst = float(values[scores <= best + reach][scores[scores <= best + reach].argmax()])
     low, high = (low, worst) if sign > 0 else (worst, high)
     return low, high, is_logarithmic and high > 5 * low
@@ -104,7 +104,14 @@ def _legend(ax: Axes, handles: dict[str, Any], title: str | None = None) -> None
 
 
 def heatmap(
-    records: Records, x: str, y: str, metric: str, sign: int, rows: NDArray[np.intp], ax: Axes
+    records: Records,
+    x: str,
+    y: str,
+    metric: str,
+    sign: int,
+    rows: NDArray[np.intp],
+    limits: tuple[float, float] | None,
+    ax: Axes,
 ) -> None:
     configs, scores = records.configs, sign * records.final(metric)
     along = [
@@ -124,6 +131,9 @@ def heatmap(
     else:
         values, (bad_x, bad_y) = sign * means, (each[has_diverged] for each in along)
     low, high, is_logarithmic = _range(values, sign)
+    if limits:
+        low, high = limits
+        is_logarithmic = 0 < 5 * low < high
     style: dict[str, Any] = {
         "norm": (LogNorm if is_logarithmic else Normalize)(low, high),
         "cmap": "viridis_r" if sign > 0 else "viridis",
@@ -135,7 +145,7 @@ def heatmap(
         )
         ax.set_facecolor("0.92")
     else:
-        drawn = ax.scatter(*along, c=values, **style)
+        drawn = ax.scatter(along[0], along[1], c=values, **style)
     size = min(25, 5000 / values.size)
     ax.scatter(
         bad_x,
@@ -148,8 +158,10 @@ def heatmap(
         rasterized=True,
     )
     if not np.isnan(means).all():
-        winner = [each[np.nanargmin(means)] for each in along]
-        ax.scatter(*winner, 160, "white", marker="*", edgecolors="black", label="best", zorder=3)
+        best_x, best_y = (each[np.nanargmin(means)] for each in along)
+        ax.scatter(
+            best_x, best_y, 160, "white", marker="*", edgecolors="black", label="best", zorder=3
+        )
     extend = "max" if (values > high).any() else "min" if (values < low).any() else "neither"
     bar = ax.figure.colorbar(drawn, ax=ax, label=_text(metric), extend=extend)
     _plain_ticks(bar.ax.yaxis, low, high)

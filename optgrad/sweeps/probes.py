@@ -36,7 +36,7 @@ def named(probes: Probes | Iterable[Callable[..., Any]]) -> Probes:
 
 def observe(probes: Probes, seen: Mapping[str, Any]) -> dict[str, Any]:
     """Call each probe on what its arguments name, or else on the parameters."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, probe in probes.items():
         wanted = {k: seen[k] for k in inspect.signature(probe).parameters if k in seen}
         value = probe(**wanted) if wanted else probe(seen["params"])

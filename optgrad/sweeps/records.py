@@ -32,6 +32,21 @@ class Report:
     diverged_at: NDArray[np.int64]
     state: list[NDArray[Any]]
 
+    @staticmethod
+    def joined(parts: "list[Report]") -> "Report":
+        """One report, without state, from several that agree in all but their runs."""
+        first = parts[0]
+        return Report(
+            np.concatenate([part.rows for part in parts]),
+            np.concatenate([part.seeds for part in parts]),
+            first.step,
+            first.recorded,
+            {k: np.concatenate([part.metrics[k] for part in parts]) for k in first.metrics},
+            {k: np.concatenate([part.probes[k] for part in parts]) for k in first.probes},
+            np.concatenate([part.diverged_at for part in parts]),
+            [],
+        )
+
     def take(self, runs: NDArray[Any]) -> "Report":
         """A copy with only some of the runs."""
         return Report(

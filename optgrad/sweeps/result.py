@@ -212,19 +212,21 @@ class Result:
         y: str,
         metric: str | None = None,
         *,
+        limits: tuple[float, float] | None = None,
         maximize: bool | None = None,
         ax: Axes | None = None,
         **fixed: Any,
     ) -> Axes:
         """The final mean over two axes, at the best values of any others.
 
-        A star marks the winner and crosses mark divergence. Outliers do not stretch the colours.
+        A star marks the winner and crosses mark divergence. Outliers do not stretch the colours,
+        and `limits` fixes their range.
         """
         from optgrad.sweeps import plots
 
         chosen, rows = self._metric(metric, maximize), self._rows(fixed, x, y)
         ax = ax or plots.new_axes()
-        plots.heatmap(self._records, x, y, *chosen, rows, ax)
+        plots.heatmap(self._records, x, y, *chosen, rows, limits, ax)
         return ax
 
     def plot_curves(

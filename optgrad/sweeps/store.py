@@ -209,20 +209,4 @@ def _joined(reports: list[Report]) -> list[Report]:
     for each in reports:
         key = each.step, each.recorded.tobytes(), *each.metrics, *each.probes
         alike.setdefault(key, []).append(each)
-    return [
-        dataclasses.replace(
-            first,
-            **{
-                k: np.concatenate([vars(r)[k] for r in [first, *rest]])
-                for k in ("rows", "seeds", "diverged_at")
-            },
-            **{
-                kind: {
-                    k: np.concatenate([vars(r)[kind][k] for r in [first, *rest]])
-                    for k in vars(first)[kind]
-                }
-                for kind in ("metrics", "probes")
-            },
-        )
-        for first, *rest in alike.values()
-    ]
+    return [Report.joined(parts) for parts in alike.values()]

@@ -220,7 +220,7 @@ class Trainer:
             end = np.where(report.diverged_at == HEALTHY, report.step, report.diverged_at)
             is_alive = np.arange(step, report.step) < end[:, None]
             report.probes[name][:, step : report.step] = np.where(is_alive, values, np.nan)
-        return carry
+        return Carry(*carry)
 
     def train(self, chunk: Chunk, report: Report, until: int) -> Iterator[Carry]:
         """Train up to step `until`, filling in `report`. Yields after every call to the device."""

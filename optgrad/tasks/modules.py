@@ -78,9 +78,9 @@ def from_nnx(make: Callable[[Any], Any], train: Tree, **options: Unpack[Options]
     parts: dict[str, Any] = {}
 
     def init(key: jax.Array) -> Tree:
-        split = nnx.split(make(nnx.Rngs(key)), nnx.Param, nnx.RngState, ...)
-        parts["graph"], parts["streams"] = split[0], jax.eval_shape(lambda: split[2])
-        return split[1], split[3]
+        graph, params, *rest = nnx.split(make(nnx.Rngs(key)), nnx.Param, nnx.RngState, ...)
+        parts["graph"], parts["streams"] = graph, jax.eval_shape(lambda: rest[0])
+        return params, rest[1]
 
     def build(model: Tree, key: Any = None) -> Any:
         # Streams are seeded afresh from each step's key, so all runs of a seed share their masks.

@@ -36,7 +36,7 @@ def layers(
 
 
 def dense(layer: Tree, x: jax.Array) -> jax.Array:
-    return x @ layer["w"] + layer["b"]  # type: ignore[no-any-return]
+    return x @ layer["w"] + layer["b"]
 
 
 def _dropout(rate: Any) -> Callable[[jax.Array, Any, int], jax.Array]:

@@ -82,8 +82,7 @@ def assert_matches(
         zeros = jax.tree.map(np.zeros, list(_SHAPES), is_leaf=lambda x: isinstance(x, tuple))
         params = [random_like(tree, rng) for tree in zeros]
 
-    @jax.jit
-    def run(start: Tree, gradients: Tree, wander: Tree) -> Any:
+    def both_runs(start: Tree, gradients: Tree, wander: Tree) -> Any:
         def step(states: Any, inputs: Any) -> Any:
             grads, offsets = inputs
             weights = jax.tree.map(lambda w, offset: w + offset / 10, start, offsets)
@@ -93,6 +92,7 @@ def assert_matches(
         states = [each.init(start) for each in both]
         return jax.lax.scan(step, states, (gradients, wander), steps)[1]
 
+    run = jax.jit(both_runs)
     for tree in params:
         for kind, gradients in _gradients(tree, steps, rng):
             with jax.default_matmul_precision("highest"):

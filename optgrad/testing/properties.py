@@ -145,12 +145,11 @@ def differentiable(subject: Subject) -> None:
     with jax.enable_x64():
         params, gradients = subject.inputs("float64", jnp.float64)
 
-        @jax.jit
-        @jax.value_and_grad
-        def total(inputs: dict[str, Any]) -> Any:
+        def summed(inputs: dict[str, Any]) -> Any:
             updates = stepped(subject.make(**inputs["hyperparams"]), params, inputs["grads"])
             return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in jax.tree.leaves(updates))
 
+        total = jax.jit(jax.value_and_grad(summed))
         point = {"grads": gradients, "hyperparams": subject.numbers(float)}
         leaves, structure = jax.tree_util.tree_flatten_with_path(jax.tree.map(np.asarray, point))
         values = [leaf for _, leaf in leaves]

@@ -63,12 +63,11 @@ class Subject:
     def _compiled(self) -> tuple[Any, Callable[..., Any], list[None]]:
         transform, traces = self.make(), list[None]()
 
-        @jax.jit
         def step(*arguments: Any) -> Any:
             traces.append(None)
             return update(transform, *arguments)
 
-        return transform, step, traces
+        return transform, jax.jit(step), traces
 
     def jitted(self, params: Tree, gradients: list[Tree]) -> list[Tree]:
         """The updates from one jitted `update`, which all properties share."""

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Tree: TypeAlias = Any
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -21,7 +22,7 @@ def is_none(leaf: Any) -> bool:
 def has_dtype(leaf: Any, kind: Any) -> bool:
     """Whether `leaf` is an array or a Python number whose type falls under `kind`."""
     if isinstance(leaf, bool | int | float | complex):
-        return _falls_under(type(leaf), kind)
+        return _falls_under(np.dtype(type(leaf)), kind)
     return hasattr(leaf, "dtype") and _falls_under(leaf.dtype, kind)
 
 
@@ -74,13 +75,13 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
-@jax.custom_jvp
+@jax.custom_jvp  # type: ignore[untyped-decorator]
 def root(x: jax.Array) -> jax.Array:
     """√x, with a slope of 0 at 0, where the true slope would turn every gradient into NaN."""
     return jnp.sqrt(x)
 
 
-@root.defjvp
+@root.defjvp  # type: ignore[untyped-decorator]
 def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     y = root(*primals)
     return y, tangents[0] * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y))

@@ -1,0 +1,8 @@
+"""Run every benchmark on whatever back end is present: `python -m benchmarks`."""
+
+import subprocess
+import sys
+
+# Each gets a process of its own, so that none holds an accelerator's memory while another runs.
+for name in ("sweeps", "features", "steps", "hessians", "newton"):
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
