@@ -36,7 +36,7 @@ CASES = {
     "transformer": (lambda: transformer(16, 32, 4, 16), 16, 2, 400),
     "recurrent": (lambda: recurrent(20, 32, 32), 32, 2, 800),
 }
-RIVALS = [("map", None), ("map", 4), ("map", 16), ("shard_map", None)]
+RIVALS = [("map", None), ("map", 8), ("shard_map", None)]
 
 
 def first_call(case, strategy, width=None):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from optgrad.sweeps.tracing import trace_run
 
 # Whole numbers are traced as floats, where 10**-k and n * n mean what they do in Python.
 _LARGEST_EXACT = 2**24
+# Narrower chunks would slow the first round by more than they save in the last.
+_NARROWEST_PRUNED = 8
 
 
 class Settings(NamedTuple):
@@ -150,13 +153,18 @@ class _Grouper:
             settings.probes,
             self.hardware.is_cpu,
         )
+        planned = len(rows)
+        if settings.prune and self.hardware.is_cpu:
+            # One program serves every round if it is narrow enough for the last.
+            survivors = math.ceil(planned / settings.prune.factor**settings.prune.rounds)
+            planned = max(survivors, min(planned, _NARROWEST_PRUNED))
         return Group(
             rows,
             {k: v for k, v in self.configs.labels(rows[0]).items() if k not in traced},
             tuple({name: self.configs.column(name, rows) for name in each} for each in names),
             task,
             run,
-            self.hardware.width(run, len(rows), settings.seeds, task.examples, settings.chunk_size),
+            self.hardware.width(run, planned, settings.seeds, task.examples, settings.chunk_size),
             steps,
             last_batch,
             settings,

@@ -175,6 +175,9 @@ def plan(
     least_runs = max(each.size for each in spaces.values()) * settings.seeds
     _check_fits(_result_bytes(least_runs, _evaluations(settings, {steps or epochs or 0})))
     configs, hardware = tabulate(make_task, optimizers, spaces, axis), Hardware.detect()
+    # `learning_rate` is often both an axis and a probe.
+    renamed = {f"probe_{k}" if k in configs.axes else k: v for k, v in settings.probes.items()}
+    settings = settings._replace(probes=renamed)
     groups = find_groups(make_task, list(optimizers.values()), configs, settings, hardware)
     made = Plan(configs, settings, groups, hardware, make_task)
     _check_fits(made.result_bytes)

@@ -138,6 +138,8 @@ class Store:
                 raise StoreError(
                     f"{self._directory} holds a different sweep: {error} Use another directory."
                 ) from None
+        for unfinished in self._directory.glob("*-*.npz.partial"):
+            unfinished.unlink()
         self._write_manifest()
         self._saved = np.zeros((self._manifest.configs.size, self._manifest.seeds), np.int64)
         ours = np.full(self._manifest.configs.size, -1)

@@ -53,7 +53,7 @@ BAD = {
     "must return an Optax transformation": lambda: run(optimizer=lambda lr: lr),
     "space must come from og.grid": lambda: run(space={"lr": [0.1]}),
     "nothing to train": lambda: run(og.Task(lambda key: 1, lambda n, batch, key: 1.0)),
-    "two things called 'lr'": lambda: run(probes={"lr": og.grad_norm}),
+    "two things called 'step'": lambda: run(probes={"step": og.grad_norm}),
     "no metric 'accuracy'": lambda: run(prune=og.halving(metric="accuracy")),
     "tune on the test split": lambda: og.halving(metric="test_loss"),
     "would take at least .*TB": lambda: run(steps=10**9, eval_every=1, seeds=1000),

@@ -217,6 +217,22 @@ def test_probes_see_every_update():
     assert np.isnan(data.grad_norm[1, 0, 7:]).all()
 
 
+def test_the_rate_can_be_both_an_axis_and_a_probe():
+    def optimizer(learning_rate):
+        return og.linear_decay(learning_rate, 2)
+
+    space = og.grid(learning_rate=[0.5, 1])
+    data = sweep(parabola(), optimizer, space, steps=2, probes=[og.learning_rate]).data
+    assert data.probe_learning_rate[:, 0].values.tolist() == [[0.5, 0.25], [1, 0.5]]
+
+
+def test_no_batched_lapack_on_a_cpu():
+    # Two batched calls at once can deadlock XLA's thread pool.
+    space = og.grid(damping=og.log_range(0.1, 1, 8))
+    plan = og.plan(parabola(), lambda damping: og.scale_by_newton(damping), space, steps=1)
+    assert plan.groups[0].width.runs == 1 or not plan.hardware.is_cpu
+
+
 STOCK = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb
 lars lbfgs lion nadam nadamw noisy_sgd novograd optimistic_adam_v2 optimistic_gradient_descent
 polyak_sgd radam rmsprop rprop sgd sign_sgd sm3 yogi"""
