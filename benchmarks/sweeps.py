@@ -87,6 +87,8 @@ def main(cases=(), repeats=3, rivals=False):
     ratios = []
     for case in (name for name in cases or CASES if name != "warmup"):
         strategies = [("optgrad", None), ("vmap", None), *(RIVALS if rivals else [])]
+        # Equinox's BatchNorm state fails its own type check under `shard_map`.
+        strategies = [s for s in strategies if not (s[0] == "shard_map" and "equinox" in case)]
         times = interleaved({s: _timer("first_call", case, *s) for s in strategies}, repeats)
         ours, baseline = times.pop(strategies[0]), times[strategies[1]]
         best, (_, count, seeds, steps) = min(times, key=times.get), CASES[case]

@@ -86,6 +86,9 @@ class Engine:
         self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._placed: dict[tuple[int, Any], jax.Array] = {}
         self._has_x64 = jax.config.jax_enable_x64
+        # An accelerator's chunk is sized to fill it, so a second one must wait its turn.
+        share = math.ceil(plan.hardware.workers / len(plan.hardware.devices))
+        self._turns = {device: threading.Semaphore(share) for device in plan.hardware.devices}
 
     def __enter__(self) -> Self:
         return self
@@ -156,7 +159,7 @@ class Engine:
             + in_flight * runs * self.plan.hardware.workers / _SNAPSHOT_BYTES_PER_SECOND
         )
         done, due = report.step, time.monotonic() + interval
-        with jax.enable_x64(self._has_x64):
+        with self._turns[trainer.device], jax.enable_x64(self._has_x64):
             for carry in trainer.train(chunk, report, until):
                 self._progress.put((report.step - done) * runs)
                 done, is_stopping = report.step, self._stop.is_set()
