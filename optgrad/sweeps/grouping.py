@@ -37,6 +37,10 @@ class Settings(NamedTuple):
     prune: Halving | None
     chunk_size: int | None
 
+    def stops(self, steps: int) -> list[int]:
+        """Where each round ends in a run of this length. Without pruning there is one round."""
+        return [*(self.prune.rungs(steps) if self.prune else []), steps]
+
     def batches(self, task: Task) -> tuple[int, int | None]:
         """The number of updates, and the size of the last batch."""
         if self.epochs is None or task.batch_size is None:
@@ -69,8 +73,7 @@ class Group:
 
     @property
     def stops(self) -> list[int]:
-        """The steps at which each round of training ends. Without pruning there is one."""
-        return [*(self.settings.prune.rungs(self.steps) if self.settings.prune else []), self.steps]
+        return self.settings.stops(self.steps)
 
     @functools.cached_property
     def recorded(self) -> NDArray[np.int64]:

@@ -184,7 +184,8 @@ class Store:
     def add(self, reports: list[Report]) -> None:
         """Save snapshots now, and finished runs soon."""
         for report in reports:
-            is_result = report.step in self._stops(report.rows[0])
+            length = int(self._records.lengths[report.rows[0]])
+            is_result = report.step in self._plan.settings.stops(length)
             report = dataclasses.replace(report, rows=self._rows[report.rows])
             if is_result:
                 self._pending.append(dataclasses.replace(report, state=[]))
@@ -193,10 +194,6 @@ class Store:
         now = time.monotonic()
         if now - self._flushed > np.clip((now - self._opened) / 100, *_FLUSH_SECONDS):
             self._flush()
-
-    def _stops(self, row: int) -> list[int]:
-        length, prune = int(self._records.lengths[row]), self._plan.settings.prune
-        return [*(prune.rungs(length) if prune else []), length]
 
     def save_cuts(self) -> None:
         cut_at = np.array(self._manifest.cut_at)

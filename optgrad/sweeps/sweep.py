@@ -38,10 +38,8 @@ def _survivors(
 
 
 def _train(made: Plan, records: Records, engine: Engine, store: Store | None, bar: Any) -> None:
-    prune, stops = (
-        made.settings.prune,
-        np.zeros((made.configs.size, len(made.groups[0].stops)), int),
-    )
+    prune = made.settings.prune
+    stops = np.zeros((made.configs.size, len(made.groups[0].stops)), int)
     for group in made.groups:
         stops[group.rows] = group.stops
     alive = np.ones(made.configs.size, bool)

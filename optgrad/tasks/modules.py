@@ -11,6 +11,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+from optgrad.sweeps.run import is_key
 from optgrad.sweeps.task import Task, Tree
 from optgrad.tasks.supervised import Options, assemble
 
@@ -88,7 +89,7 @@ def from_nnx(make: Callable[[Any], Any], train: Tree, **options: Unpack[Options]
         source = jax.random.key(0) if key is None else key
         streams = [
             jax.random.split(jax.random.fold_in(source, number), like.shape)
-            if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+            if is_key(like)
             else jnp.zeros(like.shape, like.dtype)
             for number, like in enumerate(shapes)
         ]
