@@ -1,6 +1,7 @@
 """Tools on traced functions, which the sweep engine and the Hessian share."""
 
 from optgrad.jaxprs.compilation import compiled
+from optgrad.jaxprs.editing import call_edited, calling, edited
 from optgrad.jaxprs.fingerprints import digest, fingerprint
 from optgrad.jaxprs.interpreter import (
     CALLS,
@@ -12,19 +13,24 @@ from optgrad.jaxprs.interpreter import (
     inlined,
     interpret,
     size_of,
+    traffic,
 )
 
 __all__ = [
     "CALLS",
     "ELEMENTWISE",
     "bind",
+    "call_edited",
+    "calling",
     "compiled",
     "depends",
     "digest",
+    "edited",
     "equations",
     "fingerprint",
     "footprint",
     "inlined",
     "interpret",
     "size_of",
+    "traffic",
 ]

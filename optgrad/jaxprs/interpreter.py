@@ -18,6 +18,8 @@ ELEMENTWISE = frozenset({
     "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
     "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor",
 })  # fmt: skip
+# A `while` loop does not say how often it runs.
+_GUESSED_TRIPS = 20
 
 
 def bind(eqn: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
@@ -77,3 +79,14 @@ def footprint(jaxpr: Jaxpr) -> int:
     """The bytes in every intermediate value: a generous bound on the working memory."""
     leaves = (eqn for eqn in equations(jaxpr) if eqn.primitive.name not in CALLS)
     return size_of([var.aval for eqn in leaves for var in eqn.outvars])
+
+
+def traffic(jaxpr: Jaxpr) -> int:
+    """The bytes that a call computes: its footprint, with a loop's counted on every trip."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        trips = {"scan": eqn.params.get("length"), "while": _GUESSED_TRIPS}.get(name, 1)
+        total += trips * sum(map(traffic, jaxprs_in_params(eqn.params)))
+        total += 0 if name in CALLS else size_of([var.aval for var in eqn.outvars])
+    return total

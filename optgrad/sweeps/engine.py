@@ -119,8 +119,8 @@ class Engine:
 
         def seconds(width: Width) -> float:
             chunks = math.prod(math.ceil(n / w) for n, w in zip(shape, width, strict=True))
-            work = math.ceil(chunks / hardware.workers) * width.runs * steps
-            return work * group.run.step.footprint / hardware.bytes_per_second
+            rounds = math.ceil(chunks / hardware.workers)
+            return hardware.seconds(group.run.step, rounds * width.runs * steps)
 
         return fitted if seconds(fitted) + _COMPILE_SECONDS < seconds(group.width) else group.width
 

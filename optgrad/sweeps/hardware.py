@@ -13,7 +13,7 @@ from optgrad.sweeps.run import Run, Traced
 # A CPU chunk is sized so that its live values stay in a core's cache. The footprint counts values
 # that fusion never stores, so this is several times the cache. Narrower chunks pay more for
 # launching kernels, and for the work that their runs could have shared.
-_CPU_CHUNK_BYTES = 2**24
+_CPU_CHUNK_BYTES = 24 * 2**20
 # Chunks are never wider than this on a CPU: past it, nothing more is saved.
 _CPU_MAX_WIDTH = 1024
 # Runs that use these are not mapped on a CPU. A mapped convolution becomes a very slow grouped one,
@@ -89,10 +89,9 @@ class Hardware:
         names = {eqn.primitive.name for eqn in equations(traced.closed.jaxpr)}
         return 1 if names & _CPU_UNMAPPED else min(fitting, _CPU_MAX_WIDTH)
 
-    @property
-    def bytes_per_second(self) -> float:
-        """Roughly how much footprint one worker gets through. It paces calls, nothing more."""
-        return 2e10 if self.is_cpu else 2e12
+    def seconds(self, traced: Traced, calls: float) -> float:
+        """Roughly how long one worker takes for so many calls of a function."""
+        return calls * traced.traffic / (2e10 if self.is_cpu else 2e12)
 
     def width(self, run: Run, configs: int, seeds: int, examples: int, limit: int | None) -> Width:
         """The shape of chunk that should finish first, within `limit` runs if one is given."""

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optgrad.jaxprs import interpret
-from optgrad.sweeps.column_major import flip, interpret_reversed
+from optgrad.jaxprs import call_edited, interpret
+from optgrad.sweeps.cpu import kernels
+from optgrad.sweeps.cpu.column_major import flip, interpret_reversed
 from optgrad.sweeps.hardware import Width
 from optgrad.sweeps.run import Carry, Traced
 
@@ -20,16 +21,6 @@ from optgrad.sweeps.run import Carry, Traced
 _CACHE_SIZE = 128
 _cache: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _cache_lock = threading.Lock()
-
-_CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Higher levels unroll more, which can double the time to compile and runs no faster.
-    "xla_backend_optimization_level": 1,
-    # Some versions drop optimization barriers before fusion, which is where ours are needed.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
-# Starting a run takes far longer to compile than to do.
-_CPU_START_OPTIONS = {"xla_backend_optimization_level": 0}
 
 
 class Layout(NamedTuple):
@@ -45,9 +36,8 @@ class Layout(NamedTuple):
         """The traced function of one run, on arrays that are oriented for this layout."""
         run = interpret_reversed if self.is_reversed else interpret
         inputs, outputs = self.orient(consts), jax.tree.structure(traced.outputs)
-        return lambda *args: outputs.unflatten(
-            run(traced.closed.jaxpr, [*inputs, *jax.tree.leaves(args)])
-        )
+        jaxpr = traced.closed.jaxpr
+        return lambda *args: outputs.unflatten(run(jaxpr, [*inputs, *jax.tree.leaves(args)]))
 
     def spread(self, function: Callable[..., Any], *varies: str) -> Callable[..., Any]:
         """Map over the chunk. Each argument varies by "seed", "config", "run" or "nothing"."""
@@ -128,19 +118,20 @@ def evaluate(
     numbers: Any,
     model: list[Any],
     data: list[Any],
-    start: jax.Array,
 ) -> Any:
-    """Evaluate each run, `at_once` at a time, on the block of `data` that begins at `start`."""
-    measure, runs = layout.function(traced, consts), layout.width.runs
-    sizes = [shape.shape[0] for shape in traced.inputs[-1]]
-    batch = layout.orient(
-        [lax.dynamic_slice_in_dim(x, start, size) for x, size in zip(data, sizes, strict=True)]
-    )
+    """Evaluate each run on `data`, `at_once` at a time."""
+    measure, runs, batch = layout.function(traced, consts), layout.width.runs, layout.orient(data)
     lead = layout.width.shape
     numbers = jax.tree.map(lambda x: jnp.broadcast_to(x, lead), numbers)
     flat = jax.tree.map(lambda x: x.reshape(runs, *x.shape[len(lead) :]), (numbers, model))
     batch_size = None if at_once == 1 else at_once
     return lax.map(lambda args: measure(*args, batch), flat, batch_size=batch_size)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def cut(data: list[Any], start: int, size: int) -> list[Any]:
+    """A block of examples. Cutting it apart lets blocks of any split share one program."""
+    return [lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in data]
 
 
 def compile_program(
@@ -150,31 +141,31 @@ def compile_program(
     layout: Layout,
     arguments: tuple[Any, ...],
     device: Any,
+    seconds: float,
     pool: Executor,
 ) -> Future[Any]:
     """`program(*static, traced, layout, ...)`, compiled in `pool` unless the cache has it.
 
-    Lowering happens in the calling thread, since JAX's configuration is local to a thread.
+    `seconds` is roughly how long it will run in all. Lowering happens in the calling thread, since
+    JAX's configuration is local to a thread.
     """
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
     leaves, structure = jax.tree.flatten(shapes)
-    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable
+    options = kernels.compiler_options(seconds) if device.platform == "cpu" else {}
+    settings = jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable, *options.items()
     key = program, static, traced.fingerprint, layout, tuple(leaves), structure, device, settings
     with _cache_lock:
         known = _cache.pop(key, None)
         if known is None or (known.done() and (known.cancelled() or known.exception())):
-            function = jax.jit(
-                functools.partial(program, *static, traced, layout),
-                donate_argnums=1 if program is advance else (),
-                out_shardings=sharding,
-            )
-            is_start = program in (init_model, init_optimizer)
-            options = _CPU_START_OPTIONS if is_start else _CPU_OPTIONS
-            lowered = function.lower(*shapes)
-            known = pool.submit(lowered.compile, options if device.platform == "cpu" else None)
+            function = functools.partial(program, *static, traced, layout)
+            if device.platform == "cpu":
+                function = functools.partial(call_edited, function, kernels.choose_kernels)
+            donated = 1 if program is advance else ()
+            jitted = jax.jit(function, donate_argnums=donated, out_shardings=sharding)
+            known = pool.submit(jitted.lower(*shapes).compile, options)
         _cache[key] = known
         if len(_cache) > _CACHE_SIZE:
             _cache.popitem(last=False)

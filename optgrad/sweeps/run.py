@@ -33,6 +33,10 @@ class Traced:
     def footprint(self) -> int:
         return jaxprs.footprint(self.closed.jaxpr)
 
+    @functools.cached_property
+    def traffic(self) -> int:
+        return jaxprs.traffic(self.closed.jaxpr)
+
 
 def is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from optgrad import jaxprs
-from optgrad.sweeps import column_major, convolutions
+from optgrad.sweeps.cpu import column_major, labels, products, windows
 from optgrad.sweeps.probes import Probes, observe
 from optgrad.sweeps.run import HEALTHY, Block, Carry, Run, Traced
 from optgrad.sweeps.task import Task, Tree, count_examples
@@ -22,12 +22,8 @@ from optgrad.sweeps.task import Task, Tree, count_examples
 _LOSS_STREAM, _BATCH_STREAM = 2**31 - 1, 2**31 - 2
 # A split is evaluated whole if its intermediate values fit in this many bytes, else in blocks.
 _EVALUATION_BYTES = 2**26
-
-
-def _trace(function: Callable[..., Any], *inputs: Any) -> Traced:
-    # JAX caches traces by function, so the function must be a new one.
-    closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*inputs)
-    return Traced(closed, inputs, outputs)
+# More calls than this would cost more than compiling a program for the training split alone.
+_MAX_SHARED_BLOCKS = 64
 
 
 def _strong(leaf: Any) -> jax.Array:
@@ -83,12 +79,20 @@ class _Tracer:
     make_optimizer: Callable[..., Any]
     task: Task
     probes: Probes
-    uses_products: bool = False
+    is_cpu: bool
+    uses_slices: bool = False
     model_tree: Any = None
     optimizer_tree: Any = None
 
+    def trace(self, function: Callable[..., Any], *inputs: Any) -> Traced:
+        # JAX caches traces by function, so the function must be a new one.
+        closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*inputs)
+        for edit in (products.absorb_transposes, labels.mask_labels) if self.is_cpu else ():
+            closed = jaxprs.edited(closed, edit)
+        return Traced(closed, inputs, outputs)
+
     def call(self, function: Callable[[], Any]) -> Any:
-        return convolutions.with_products(function) if self.uses_products else function()
+        return windows.from_slices(function) if self.uses_slices else function()
 
     def parts(self, model: list[Any]) -> tuple[Tree, ...]:
         """The leading arguments of the loss: (params,) or (params, state)."""
@@ -182,32 +186,36 @@ class _Tracer:
             return values | {"loss": self.loss(task, parts, batch, None)[0]}
 
         # One sum finds any NaN or infinity, with fewer kernels to compile than a test of each leaf.
-        residue = sum((0 * x).sum() for x in jax.tree.leaves(_trained(parts[0])))
-        return self.call(measure), residue == 0
+        zeros = [(0 * x).real.astype(jnp.float32) for x in jax.tree.leaves(_trained(parts[0]))]
+        return self.call(measure), jnp.concatenate([x.ravel() for x in zeros]).sum() == 0
 
 
 def _blocks(tracer: _Tracer, numbers: Any, model: list[Any]) -> tuple[Block, ...]:
     @functools.cache
     def traced(split: str, size: int) -> Traced:
         shapes = _batch_shapes(tracer.task.splits[split], size)
-        return _trace(functools.partial(tracer.evaluate, split), numbers, model, shapes)
+        return tracer.trace(functools.partial(tracer.evaluate, split), numbers, model, shapes)
 
-    blocks = []
-    for split, data in tracer.task.splits.items():
+    task, blocks, sizes = tracer.task, [], list[int]()
+    for split, data in reversed(task.splits.items()):
         size = total = 1 if data is None else count_examples(data)
         # A full-batch loss need not be a mean over examples, so its data is never cut up.
-        if data is not None and (tracer.task.batch_size or callable(tracer.task.train)):
-            fitting = total * _EVALUATION_BYTES // traced(split, total).footprint
-            size = min(total, max(fitting, tracer.task.batch_size or 1))
+        if data is not None and (task.batch_size or callable(task.train)):
+            # Blocks as large as another split's share its program.
+            shared = [n for n in sizes if total % n == 0 and total <= n * _MAX_SHARED_BLOCKS]
+            size = max(shared, default=total) if split == "train" else total
+            fitting = size * _EVALUATION_BYTES // traced(split, size).footprint
+            size = min(size, max(fitting, task.batch_size or 1))
             # A size that divides the split spares compiling for a remainder.
             size = next((n for n in range(size, size // 4, -1) if total % n == 0), size)
+        sizes.append(size)
         rest = total % size
         blocks.append(Block(split, range(0, total - rest, size), size / total, traced(split, size)))
         if rest:
             blocks.append(
                 Block(split, range(total - rest, total, rest), rest / total, traced(split, rest))
             )
-    return tuple(blocks)
+    return tuple(sorted(blocks, key=lambda block: list(task.splits).index(block.split)))
 
 
 def trace_run(
@@ -228,22 +236,31 @@ def trace_run(
         probes: What to record at every step.
         is_cpu: Whether to apply the rewrites that suit a CPU.
     """
-    tracer = _Tracer(*factories, task, probes)
+    tracer = _Tracer(*factories, task, probes, is_cpu)
     # Weakly typed, so that the numbers mix with low precision as Python floats do.
     number = jax.ShapeDtypeStruct((), jnp.result_type(float), weak_type=True)
     numbers = tuple(dict.fromkeys(names, number) for names in traced_names)
     index = jax.ShapeDtypeStruct((), jnp.int32)
-    init_model = _trace(tracer.init_model, numbers[0], index)
-    init_optimizer = _trace(tracer.init_optimizer, numbers[1], init_model.outputs)
+    init_model = tracer.trace(tracer.init_model, numbers[0], index)
+    init_optimizer = tracer.trace(tracer.init_optimizer, numbers[1], init_model.outputs)
 
     def trace_step(size: int | None) -> Traced:
         batch = _batch_shapes(task.splits["train"], size)
-        return _trace(tracer.step, numbers, index, index, init_optimizer.outputs, batch)
+        return tracer.trace(tracer.step, numbers, index, index, init_optimizer.outputs, batch)
 
     step = trace_step(batch_sizes[0])
-    if is_cpu and any(map(convolutions.is_small_convolution, jaxprs.equations(step.closed.jaxpr))):
-        tracer.uses_products = True
-        step = trace_step(batch_sizes[0])
+    if is_cpu and any(map(windows.has_small_window, jaxprs.equations(step.closed.jaxpr))):
+        tracer.uses_slices = True
+        # The rewrite traces the loss apart from its gradient, which a custom derivative that closes
+        # over one of the loss's values does not survive.
+        try:
+            sliced = trace_step(batch_sizes[0])
+            tracer.uses_slices = not any(
+                isinstance(x, jax.core.Tracer) for x in sliced.closed.consts
+            )
+        except jax.errors.UnexpectedTracerError:
+            tracer.uses_slices = False
+        step = sliced if tracer.uses_slices else step
     examples, largest = task.batch_size or task.examples, max(x.size for x in init_model.outputs)
     return Run(
         init_model,

@@ -14,7 +14,7 @@ from optgrad.sweeps.batches import batch_order
 from optgrad.sweeps.grouping import Group
 from optgrad.sweeps.hardware import Hardware, Width
 from optgrad.sweeps.records import Records, Report
-from optgrad.sweeps.run import HEALTHY, Carry, Traced, from_host, is_key
+from optgrad.sweeps.run import HEALTHY, Block, Carry, Traced, from_host, is_key
 
 # Between calls to the device, the host reports progress and hears Ctrl-C.
 _CALL_SECONDS = 0.3
@@ -69,18 +69,20 @@ class Trainer:
         run, task = group.run, group.task
         layout = programs.Layout(width, run.is_reversed)
 
-        def prepare(program: Any, traced: Traced, *arguments: Any, static: Any = ()) -> Any:
+        def prepare(
+            program: Any, traced: Traced, *arguments: Any, static: Any = (), calls: float = 1
+        ) -> Any:
             consts = jax.device_put(list(traced.closed.consts), device)
+            seconds = hardware.seconds(traced, len(group.rows) * group.settings.seeds * calls)
             future = programs.compile_program(
-                program, static, traced, layout, (consts, *arguments), device, pool
+                program, static, traced, layout, (consts, *arguments), device, seconds, pool
             )
             return lambda *values: future.result()(consts, *values)
 
-        budget = int(_CALL_SECONDS * hardware.bytes_per_second)
         self.call_steps = max(
             1,
             min(
-                budget // (width.runs * run.step.footprint),
+                int(_CALL_SECONDS / hardware.seconds(run.step, width.runs)),
                 _MAX_ORDER // (width.seeds * (task.batch_size or 1)),
                 _MAX_PROBED // width.runs if run.probes else _MAX_CALL_STEPS,
                 _MAX_CALL_STEPS,
@@ -104,10 +106,13 @@ class Trainer:
                     index,
                 ),
                 static=(self.call_steps,),
+                calls=group.steps if step is run.step else 1,
             )
             for size, step in run.steps.items()
         }
-        self.init_model = prepare(programs.init_model, run.init_model, numbers[0], seeds)
+        self.init_model = prepare(
+            programs.init_model, run.init_model, numbers[0], seeds, calls=1 / width.configs
+        )
         self.init_optimizer = prepare(
             programs.init_optimizer, run.init_optimizer, numbers[1], carry.model
         )
@@ -121,8 +126,9 @@ class Trainer:
             prepare(
                 programs.evaluate,
                 block.evaluate,
-                *(numbers[0], carry.model, data[block.split], index),
+                *(numbers[0], carry.model, block.evaluate.inputs[-1]),
                 static=(at_once(block.evaluate),),
+                calls=len(group.recorded) * sum(len(each.starts) for each in run.blocks),
             )
             for block in run.blocks
         ]
@@ -179,9 +185,13 @@ class Trainer:
         ]
         return jax.device_put(structure.unflatten(leaves), self.device, may_alias=False)  # type: ignore[no-any-return]
 
+    def _examples(self, block: Block, start: int) -> list[jax.Array]:
+        data = self.data[block.split]
+        return data if block.share == 1 else programs.cut(data, start, block.starts.step)
+
     def _record(self, chunk: Chunk, numbers: Any, carry: Carry, report: Report, slot: int) -> None:
         outputs = [
-            (block, evaluate(numbers[0], carry.model, self.data[block.split], np.int32(start)))
+            (block, evaluate(numbers[0], carry.model, self._examples(block, start)))
             for block, evaluate in zip(self.group.run.blocks, self.evaluate, strict=True)
             for start in block.starts
         ]

@@ -87,6 +87,31 @@ def test_evaluation_in_blocks_visits_every_example_once(monkeypatch, examples):
     np.testing.assert_allclose(loss, [[x.mean()]], rtol=1e-6)
 
 
+def test_splits_share_a_program_and_the_held_out_one_stays_whole():
+    x = np.arange(75, dtype=np.float32) ** 2
+    task = og.Task(lambda key: 1.0, lambda w, x, key: jnp.mean(w * x), x[:60], x[60:], batch_size=4)
+    train, held_out = og.plan(task, og.sgd(0.0), og.grid(), steps=1).groups[0].run.blocks
+    assert train.evaluate.fingerprint == held_out.evaluate.fingerprint
+    assert held_out.share == 1
+    data = sweep(task, og.sgd(0.0), og.grid(), steps=1).data
+    np.testing.assert_allclose(data.train_loss, [[x[:60].mean()]], rtol=1e-6)
+    np.testing.assert_allclose(data.val_loss, [[x[60:].mean()]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_custom_derivative_may_close_over_the_batch_beside_a_convolution(mode):
+    def loss(w, x, key):
+        scale = x.mean()
+        forward, reverse = jax.custom_jvp(lambda y: y), jax.custom_vjp(lambda y: y)
+        forward.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+        reverse.defvjp(lambda y: (y, None), lambda _, g: (scale * g,))
+        return (forward if mode == "forward" else reverse)(jax.lax.conv(x, w, (1,), "VALID")).mean()
+
+    task = og.Task(lambda key: jnp.ones((1, 1, 3)), loss, np.full((4, 1, 5), 2, np.float32))
+    # The scale doubles a gradient of 2, which takes each weight from 1 to 0.6.
+    np.testing.assert_allclose(sweep(task, og.sgd(0.1), og.grid(), steps=1).best().value, 3.6, 1e-6)
+
+
 def test_a_diverged_run_is_marked_and_disturbs_no_other():
     data = sweep(parabola(), sgd, og.grid(lr=[0.1, 1025]), steps=12, eval_every=3).data
     assert data.diverged.values.tolist() == [[False], [True]]

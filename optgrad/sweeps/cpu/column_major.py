@@ -3,14 +3,14 @@
 Models put the examples first and the features last. A CPU fills its vector lanes from the last
 axis, so 10 classes or 8 channels waste most of them. With the axes reversed the examples fill the
 lanes, and under `vmap` a first layer whose input all runs share becomes one wide matrix product
-with nothing to rearrange. The results are the same up to the order of sums.
+with nothing to rearrange.
 """
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -57,32 +57,19 @@ def _mirror(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(rank - 1 - axis for axis in reversed(axes))
 
 
-def _as_matrix(array: Any, summed: Sequence[int]) -> tuple[Any, int, list[int]]:
-    """`array` as a matrix, which of its two axes is summed, and the sizes merged in the other."""
-    kept = [axis for axis in range(array.ndim) if axis not in summed]
-    sizes = [array.shape[axis] for axis in kept]
-    shape = math.prod(sizes), math.prod(array.shape[axis] for axis in summed)
-    if 0 in summed and kept:
-        return lax.transpose(array, [*summed, *kept]).reshape(shape[::-1]), 0, sizes
-    return lax.transpose(array, [*kept, *summed]).reshape(shape), 1, sizes
+def _scan(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """A loop whose body is reversed. The axis that it runs along has to stay in front."""
+    body = eqn.params["jaxpr"]
+    shapes = [aval.update(shape=aval.shape[::-1]) for aval in body.in_avals]
+    turned = jax.make_jaxpr(
+        lambda *args: interpret_reversed(body.jaxpr, [*map(flip, body.consts), *args])
+    )(*shapes)
 
+    def moved(arrays: list[Any], slices: list[Any], *axes: int) -> list[Any]:
+        pairs = zip(arrays, slices, strict=True)
+        return [jnp.moveaxis(x, *axes) if jnp.ndim(x) > one.ndim else x for x, one in pairs]
 
-def _product(eqn: JaxprEqn, inputs: list[Any], order: Sequence[int]) -> Any:
-    """A matrix product whose axes are then put in `order`, with all three arrays reversed."""
-    left, right = (
-        _as_matrix(jnp.asarray(array), _mirror(summed, jnp.ndim(array)))
-        for array, summed in zip(inputs, eqn.params["dimension_numbers"][0], strict=True)
-    )
-    produced = list(reversed(range(len(order))))
-    # Lead with the operand whose axes are wanted first, so that no transpose has to follow.
-    if order and order[-1] < len(left[2]):
-        produced = produced[len(right[2]) :] + produced[: len(right[2])]
-    else:
-        left, right = right, left
-    (a, a_summed, a_sizes), (b, b_summed, b_sizes) = left, right
-    (product,) = bind(eqn, [a, b], dimension_numbers=(((a_summed,), (b_summed,)), ((), ())))
-    product = product.reshape((*a_sizes, *b_sizes))
-    return lax.transpose(product, [produced.index(axis) for axis in reversed(order)])
+    return moved(bind(eqn, moved(inputs, shapes, -1, 0), jaxpr=turned), body.out_avals, 0, -1)
 
 
 def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
@@ -96,6 +83,12 @@ def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         # Left to fuse, a dropout mask would be finished and transposed again for every run.
         is_random = any(inner.primitive.name == "random_bits" for inner in equations(body.jaxpr))
         return lax.optimization_barrier(outputs) if is_random else outputs
+    if name == "dot_general" and not _is_batched(eqn):
+        summed = zip(params["dimension_numbers"][0], map(jnp.ndim, inputs), strict=True)
+        left, right = (_mirror(*side) for side in summed)
+        return bind(eqn, inputs[::-1], dimension_numbers=((right, left), ((), ())))
+    if name == "scan":
+        return _scan(eqn, inputs)
     if name in _NAMES_AXES:
         key = _NAMES_AXES[name]
         axes = params[key]
@@ -114,28 +107,12 @@ def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
 
 def interpret_reversed(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     """Like `interpret`, but the inputs and outputs have their axes reversed."""
-    readers = collections.defaultdict(list)
-    for eqn in [*jaxpr.eqns, None]:
-        for atom in jaxpr.outvars if eqn is None else eqn.invars:
-            if not isinstance(atom, Literal):
-                readers[atom].append(eqn)
-    folded = set()
 
     def rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         inputs = [
             flip(value) if isinstance(atom, Literal) else value
             for atom, value in zip(eqn.invars, inputs, strict=True)
         ]
-        if id(eqn) in folded:
-            return inputs
-        if eqn.primitive.name != "dot_general" or _is_batched(eqn):
-            return _reversed(eqn, inputs)
-        order = tuple(range(eqn.outvars[0].aval.ndim))
-        # A weight's gradient is a product and then a transpose. Doing both at once saves a copy.
-        match readers[eqn.outvars[0]]:
-            case [reader] if reader is not None and reader.primitive.name == "transpose":
-                order = reader.params["permutation"]
-                folded.add(id(reader))
-        return [_product(eqn, inputs, order)]
+        return _reversed(eqn, inputs)
 
     return interpret(jaxpr, inputs, rule)

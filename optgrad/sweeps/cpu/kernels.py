@@ -1,0 +1,53 @@
+"""Steer XLA toward its fastest kernels, once a whole chunk's program has been traced."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from optgrad.jaxprs import bind, calling
+from optgrad.sweeps.cpu import products, threefry
+
+# Estimated seconds of work, below which machine code is not worth optimizing at all (it then runs
+# tens of times slower), or not worth the better code generator (it then runs up to twice as slow).
+_UNOPTIMIZED_SECONDS, _QUICK_SECONDS = 0.001, 1.5
+# From this size on, XLA hands a reduction and the arithmetic before it to a library, which is slow
+# at the arithmetic.
+_LIBRARY_REDUCTION = 4096
+
+
+def compiler_options(seconds: float) -> dict[str, Any]:
+    """Options for a program that will run for about this long in all."""
+    options = {
+        "xla_cpu_prefer_vector_width": 512,
+        # Higher levels unroll more, which can double the time to compile and runs no faster.
+        "xla_backend_optimization_level": int(seconds > _UNOPTIMIZED_SECONDS),
+        # Some versions drop optimization barriers before fusion, which is where ours are needed.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+    }
+    # The older generator compiles in half the time. Later versions of JAX do not have it.
+    is_quick = seconds < _QUICK_SECONDS and jax.__version_info__ < (0, 11)
+    return options | ({"xla_cpu_use_fusion_emitters": False} if is_quick else {})
+
+
+def _reduce_alone(eqn: JaxprEqn, array: jax.Array) -> list[jax.Array]:
+    return bind(eqn, [lax.optimization_barrier(array)])
+
+
+def _faster(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    match eqn.primitive.name:
+        case "random_bits" | "random_split" | "random_fold_in":
+            return threefry.unrolled(eqn)
+        case "dot_general" if products.is_of_matrices(eqn):
+            return functools.partial(products.row_major, eqn)
+        case "reduce_sum" | "reduce_max" if eqn.invars[0].aval.size >= _LIBRARY_REDUCTION:
+            return functools.partial(_reduce_alone, eqn)
+    return None
+
+
+def choose_kernels(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations, each replaced by a faster equal where there is one."""
+    return [calling(eqn, faster) if (faster := _faster(eqn)) else eqn for eqn in jaxpr.eqns]
