@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 import optgrad as og
-from benchmarks import handwritten
+from benchmarks import architectures, handwritten
 from benchmarks.models import cnn, mlp, module_mlp, recurrent, transformer
 from benchmarks.timing import in_new_process, interleaved, print_header, print_row, seconds
 
@@ -36,13 +36,21 @@ CASES = {
     "transformer": (lambda: transformer(16, 32, 4, 16), 16, 2, 400),
     "recurrent": (lambda: recurrent(20, 32, 32), 32, 2, 800),
 }
+# These are outside the mean, and the engine's constants were not chosen for them.
+OTHERS = {
+    "residual-mlp": (architectures.residual_mlp, 22, 3, 900),
+    "residual-cnn": (architectures.residual_cnn, 8, 2, 100),
+    "gru": (architectures.gru, 18, 2, 600),
+    "language-model": (architectures.language_model, 12, 2, 500),
+    "autoencoder": (architectures.autoencoder, 10, 1, 600),
+}
 RIVALS = [("map", None), ("map", 8), ("shard_map", None)]
 
 
 def first_call(case, strategy, width=None):
     if strategy == "shard_map":
         jax.config.update("jax_num_cpu_devices", os.cpu_count())
-    make_task, count, seeds, steps = CASES[case]
+    make_task, count, seeds, steps = (CASES | OTHERS)[case]
     task, rates = make_task(), og.log_range(1e-4, 1e-2, count)
     jax.block_until_ready(jnp.zeros(1) + 1)
     if strategy == "optgrad":
@@ -81,23 +89,30 @@ def _timer(*arguments):
     return functools.partial(in_new_process, "benchmarks.sweeps", *arguments)
 
 
-def main(cases=(), repeats=3, rivals=False):
+def compare(title, cases, repeats, rivals):
     columns = ["Case", "Runs × steps", "optgrad, s", "`vmap`, s", "Speed-up"]
-    print_header("Sweeps", *columns, *(["Best rival", "Speed-up"] if rivals else []))
+    print_header(title, *columns, *(["Best rival", "Speed-up"] if rivals else []))
     ratios = []
-    for case in (name for name in cases or CASES if name != "warmup"):
+    for case, (_, count, seeds, steps) in cases.items():
         strategies = [("optgrad", None), ("vmap", None), *(RIVALS if rivals else [])]
-        # Equinox's BatchNorm state fails its own type check under `shard_map`.
-        strategies = [s for s in strategies if not (s[0] == "shard_map" and "equinox" in case)]
+        # `shard_map` needs an equal share for each core, and Equinox's BatchNorm state fails its
+        # own type check there.
+        if count % os.cpu_count() or "equinox" in case:
+            strategies = [s for s in strategies if s[0] != "shard_map"]
         times = interleaved({s: _timer("first_call", case, *s) for s in strategies}, repeats)
         ours, baseline = times.pop(strategies[0]), times[strategies[1]]
-        best, (_, count, seeds, steps) = min(times, key=times.get), CASES[case]
+        best = min(times, key=times.get)
         ratios.append((baseline / ours, times[best] / ours))
         against = [f"{best[0]} {best[1] or ''}".strip(), ratios[-1][1]] if rivals else []
         print_row(case, f"{count * seeds} × {steps}", ours, baseline, ratios[-1][0], *against)
-    if ratios:
-        means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
-        print_row("Geometric mean", "", "", "", means[0], *(["", means[1]] if rivals else []))
+    means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
+    print_row("Geometric mean", "", "", "", means[0], *(["", means[1]] if rivals else []))
+
+
+def main(cases=(), repeats=3, rivals=False):
+    for title, known in {"Sweeps": CASES, "Other architectures": OTHERS}.items():
+        if chosen := {name: case for name, case in known.items() if not cases or name in cases}:
+            compare(title, chosen, repeats, rivals)
     if not cases or "warmup" in cases:
         times = interleaved({s: _timer("warmup_grid", s) for s in ("optgrad", "optax")}, repeats)
         ours, stock = times.values()
@@ -106,7 +121,9 @@ def main(cases=(), repeats=3, rivals=False):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}, warmup")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES | OTHERS)}, warmup"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rivals", action="store_true", help="also time the hand-tuned rivals")
     main(**vars(parser.parse_args()))
