@@ -1,4 +1,4 @@
-"""Time to the optimum of L2 logistic regression, in float64. Run `python -m benchmarks.newton`."""
+"""Time to the optimum of regularized losses, in float64. Run `python -m benchmarks.newton`."""
 
 import functools
 import time
@@ -27,20 +27,38 @@ def make_data(size, examples):
     return jnp.asarray(x), jnp.asarray(y, float)
 
 
-def loss(w, data, strength):
+def logistic(w, data, strength):
     terms = optax.sigmoid_binary_cross_entropy(data[0] @ w, data[1])
     return terms.mean() + strength * jnp.sum(w**2) / 2
 
 
-def zeros(data):
-    return jnp.zeros(data[0].shape[1])
+def poisson(w, data, strength):
+    log_rates = data[0] @ w[1:] + w[0]
+    return jnp.mean(jnp.exp(log_rates) - data[1] * log_rates) + strength * jnp.sum(w**2) / 2
 
 
-def newton(data, strength):
-    return og.minimize(loss, zeros(data), args=(data, strength)).params
+def softmax(w, data, strength):
+    logits = data[0] @ w.reshape(data[0].shape[1], -1)
+    labels = (2 * data[1] + (data[0][:, -1] > 0) + 4 * (data[0][:, 0] > 0.05)).astype(int)
+    terms = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return terms.mean() + strength * jnp.sum(w**2) / 2
 
 
-def lbfgs(data, strength):
+def robust(w, data, strength):
+    """Regression with a smooth loss that grows linearly, on targets with outliers."""
+    errors = data[0] @ w - data[0].mean(1) - 10 * data[1] * (data[0][:, 0] > 0.2)
+    return jnp.mean(jnp.sqrt(1 + errors**2)) + strength * jnp.sum(w**2) / 2
+
+
+def rosenbrock(w, data, strength):
+    return 1 + jnp.sum(100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2)
+
+
+def newton(loss, start, data, strength):
+    return og.minimize(loss, start, args=(data, strength)).params
+
+
+def lbfgs(loss, start, data, strength):
     fn, optimizer = functools.partial(loss, data=data, strength=strength), optax.lbfgs()
 
     def step(carry):
@@ -53,56 +71,69 @@ def lbfgs(data, strength):
         count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
         return (count == 0) | ((count < 10_000) & (optax.tree.norm(grad) > 1e-7))
 
-    return jax.lax.while_loop(goes_on, step, (zeros(data), optimizer.init(zeros(data))))[0]
+    return jax.lax.while_loop(goes_on, step, (start, optimizer.init(start)))[0]
 
 
-def bfgs(data, strength):
+def bfgs(loss, start, data, strength):
     solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
     return optimistix.minimise(
-        lambda w, args: loss(w, *args), solver, zeros(data), (data, strength), max_steps=10_000
+        lambda w, args: loss(w, *args), solver, start, (data, strength), max_steps=10_000
     ).value
 
 
-_value_and_grad, _hessian = jax.jit(jax.value_and_grad(loss)), jax.jit(jax.hessian(loss))
+@functools.cache
+def _derivatives(loss):
+    return jax.jit(jax.value_and_grad(loss)), jax.jit(jax.hessian(loss))
 
 
-def trust_exact(data, strength):
+def trust_exact(loss, start, data, strength):
+    value_and_grad, hessian = _derivatives(loss)
     return scipy.optimize.minimize(
-        lambda w: tuple(map(np.asarray, _value_and_grad(w, data, strength))),
-        np.asarray(zeros(data)),
+        lambda w: tuple(map(np.asarray, value_and_grad(w, data, strength))),
+        np.asarray(start),
         jac=True,
-        hess=lambda w: np.asarray(_hessian(w, data, strength)),
+        hess=lambda w: np.asarray(hessian(w, data, strength)),
         method="trust-exact",
         options={"gtol": 1e-7},
     ).x
 
 
-def scikit_learn(data, strength):
+def scikit_learn(loss, start, data, strength):
     x, y = map(np.asarray, data)
     options = {"solver": "newton-cholesky", "fit_intercept": False, "tol": 1e-8}
     return LogisticRegression(C=1 / (float(strength) * len(y)), **options).fit(x, y).coef_[0]
 
 
-def compare(name, data, strengths):
+def compare(name, loss, size, data, strengths=(1e-3,)):
+    start, strengths = jnp.zeros(size), np.array(strengths)
+
     def looped(solver):
-        return lambda data, strengths: np.stack([solver(data, each) for each in strengths])
+        return lambda data, values: np.stack([solver(loss, start, data, each) for each in values])
 
     def mapped(solver):
+        solve = functools.partial(solver, loss, start)
         if len(strengths) == 1:
-            return jax.jit(lambda data, strengths: solver(data, strengths[0])[None])
-        return jax.jit(jax.vmap(solver, (None, 0)))
+            return jax.jit(lambda data, values: solve(data, values[0])[None])
+        return jax.jit(jax.vmap(solve, (None, 0)))
 
-    start = time.perf_counter()
+    began = time.perf_counter()
     ours = mapped(newton).lower(data, strengths).compile()
-    compiling = time.perf_counter() - start
-    solvers = [ours, looped(trust_exact), mapped(lbfgs), mapped(bfgs), looped(scikit_learn)]
+    compiling = time.perf_counter() - began
+    solvers = [ours, looped(trust_exact), mapped(lbfgs), mapped(bfgs)]
+    solvers += [looped(scikit_learn)] if loss is logistic else []
     calls = {k: functools.partial(solver, data, strengths) for k, solver in enumerate(solvers)}
     losses = np.array([jax.vmap(loss, (0, None, 0))(f(), data, strengths) for f in calls.values()])
     np.testing.assert_array_less(losses / losses.min(axis=0) - 1, ACCURACY)
     times = interleaved({k: functools.partial(seconds, f) for k, f in calls.items()}, 3)
-    print_row(
-        name, f"{1e3 * times[0]:,.1f}", compiling, *(times[k] / times[0] for k in range(1, 5))
-    )
+    ratios = (times[k] / times[0] if k in times else "" for k in range(1, 5))
+    print_row(name, f"{1e3 * times[0]:,.1f}", compiling, *ratios)
+
+
+def others():
+    compare("Poisson: 61, 5000", poisson, 61, make_data(60, 5000))
+    compare("softmax of 8: 320, 1500", softmax, 320, make_data(40, 1500))
+    compare("robust: 250, 700", robust, 250, make_data(250, 700))
+    compare("Rosenbrock: 50", rosenbrock, 50, None)
 
 
 def main():
@@ -110,10 +141,11 @@ def main():
     print_header("Newton: speed-up over each peer", "P, examples", "ms", "Compile, s", *peers)
     with jax.enable_x64():
         for size, examples in [(30, 569), (100, 1000), (500, 2000), (2000, 4000)]:
-            compare(f"{size}, {examples}", make_data(size, examples), np.array([1e-3]))
+            compare(f"{size}, {examples}", logistic, size, make_data(size, examples))
         for size, examples in [(30, 569), (100, 1000)]:
-            path = np.geomspace(1e-4, 1, 64)
-            compare(f"64-value path: {size}, {examples}", make_data(size, examples), path)
+            data, path = make_data(size, examples), np.geomspace(1e-4, 1, 64)
+            compare(f"64-value path: {size}, {examples}", logistic, size, data, path)
+        others()
 
 
 if __name__ == "__main__":

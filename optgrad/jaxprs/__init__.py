@@ -1,6 +1,6 @@
 """Tools on traced functions, which the sweep engine and the Hessian share."""
 
-from optgrad.jaxprs.compilation import compiled
+from optgrad.jaxprs.compilation import QUICK_CPU_OPTIONS, compiled
 from optgrad.jaxprs.editing import call_edited, calling, edited
 from optgrad.jaxprs.fingerprints import digest, fingerprint
 from optgrad.jaxprs.interpreter import (
@@ -19,6 +19,7 @@ from optgrad.jaxprs.interpreter import (
 __all__ = [
     "CALLS",
     "ELEMENTWISE",
+    "QUICK_CPU_OPTIONS",
     "bind",
     "call_edited",
     "calling",

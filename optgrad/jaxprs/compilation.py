@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, get_opaque_trace_state
 
 from optgrad.jaxprs.fingerprints import fingerprint
 from optgrad.jaxprs.interpreter import interpret
+
+# XLA's older code generator takes about half the time. Later versions of JAX do not have it.
+QUICK_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +21,22 @@ class _Keyed:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
 
-def _jit(jaxpr: Jaxpr) -> Any:
-    return jax.jit(lambda inputs: interpret(jaxpr, inputs), inline=True)
+def _jit(jaxpr: Jaxpr, options: dict[str, Any] | None = None) -> Any:
+    return jax.jit(lambda inputs: interpret(jaxpr, inputs), inline=True, compiler_options=options)
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered_jit(keyed: _Keyed) -> Any:
-    return _jit(keyed.jaxpr)
+def _remembered_jit(keyed: _Keyed, backend: str) -> Any:
+    # A direct call spends far longer on compiling than on running.
+    options = QUICK_CPU_OPTIONS | {"xla_backend_optimization_level": 1}
+    return _jit(keyed.jaxpr, options if backend == "cpu" else None)
+
+
+def _is_outermost() -> bool:
+    """Whether no `jit`, `vmap` or other transformation is under way."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(state == get_opaque_trace_state())
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Any:
@@ -35,6 +47,8 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     inputs, jaxpr = [*traced.consts, *jax.tree.leaves(args)], traced.jaxpr
     # Fingerprints leave out custom derivatives, which an outer transformation might still use.
-    is_final = not any(isinstance(each, jax.core.Tracer) for each in inputs)
-    run = _remembered_jit(_Keyed(fingerprint(jaxpr), jaxpr)) if is_final else _jit(jaxpr)
+    if _is_outermost():
+        run = _remembered_jit(_Keyed(fingerprint(jaxpr), jaxpr), jax.default_backend())
+    else:
+        run = _jit(jaxpr)
     return jax.tree.structure(shapes).unflatten(run(inputs))

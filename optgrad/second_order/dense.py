@@ -64,8 +64,13 @@ def _contract(
     """
     (fan_in, examples), (height, width) = x.shape, map(len, pairs[0])
     # Fewer examples than rows would spend more on adding up the results than on making them.
-    most = max(_BLOCK // (height * width), 2 * fan_in)
-    size = math.ceil(examples / math.ceil(examples / most))
+    count = math.ceil(examples / max(_BLOCK // (height * width), 2 * fan_in))
+    # Outside a loop, XLA works out u and v again for every entry of their outer product.
+    count = max(count, 2 if examples >= 2 * fan_in else 1)
+    size = math.ceil(examples / count)
+    x, pairs = jax.tree.map(
+        lambda y: jnp.pad(y, ((0, 0), (0, count * size - examples))), (x, pairs)
+    )
     band = max(_MIN_BAND, math.ceil(fan_in / _MAX_BANDS)) if is_symmetric else fan_in
     tops = range(0, fan_in, band)
 
@@ -73,19 +78,22 @@ def _contract(
         if width == len(parts) == 1:
             # With one output, weighting the narrower side is less work.
             x, parts = x * parts[0][1], [(parts[0][0], jnp.ones_like(parts[0][1]))]
-        outer = sum(u[:, None] * v[None] for u, v in parts)
-        return jnp.einsum("in,abn->iab", x, outer, precision="highest")
+        outer: Any = sum(u[:, None] * v[None] for u, v in parts)
+        # Left with three axes, it would be transposed first.
+        flat = jnp.einsum("in,kn->ik", x, outer.reshape(-1, x.shape[1]), precision="highest")
+        return flat.reshape(len(x), *outer.shape[:2])
 
-    def block(start: Any, size: int) -> list[jax.Array]:
-        xs, parts = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, start, size, 1), (x, pairs))
+    def block(k: Any) -> list[jax.Array]:
+        xs, parts = jax.tree.map(
+            lambda y: lax.dynamic_slice_in_dim(y, k * size, size, 1), (x, pairs)
+        )
         return [product(xs[top : top + band], [(u[top:], v) for u, v in parts]) for top in tops]
 
     def add_block(k: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-        return [total + part for total, part in zip(totals, block(k * size, size), strict=True)]
+        return [total + part for total, part in zip(totals, block(k), strict=True)]
 
-    count = math.ceil(examples / size) - 1
-    bands = block(count * size, examples - count * size)
-    bands = lax.fori_loop(0, count, add_block, bands) if count else bands
+    zeros = [jnp.zeros(each.shape, each.dtype) for each in jax.eval_shape(lambda: block(0))]
+    bands = lax.fori_loop(0, count, add_block, zeros)
     rows = [
         [
             *(bands[k][:, top - tops[k] :][:, :band].swapaxes(0, 1) for k in range(number)),

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from optgrad import jaxprs
 from optgrad.second_order import dense
 from optgrad.second_order.flat import MAX_PARAMS, Flat
+from optgrad.second_order.pieces import in_pieces
 from optgrad.second_order.separability import separable_layers
 from optgrad.transforms.leaves import Tree
 
@@ -96,14 +97,19 @@ def _mirrored(hessian: jax.Array, flat: Flat, groups: list[list[int]]) -> jax.Ar
     return hessian
 
 
+def _trace(loss: OfLeaves, flat: Flat) -> ClosedJaxpr:
+    return jax.make_jaxpr(lambda leaves: jaxprs.inlined(lambda: loss(leaves)))(flat.leaves)
+
+
 def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
     """The Hessian of a function of `flat`'s leaves."""
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
-    traced: ClosedJaxpr = jax.make_jaxpr(lambda leaves: jaxprs.inlined(lambda: loss(leaves)))(
-        flat.leaves
-    )
+    traced = _trace(loss, flat)
     if flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8:
         return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))
+    if pieces := in_pieces(traced, flat.leaves):
+        loss, flat = pieces[0], Flat.of(pieces[1])
+        traced = _trace(loss, flat)
     layers = separable_layers(traced.jaxpr)
     weights = [layer.leaf for layer in layers]
     rest = [p for p, leaf in enumerate(flat.leaves) if leaf.size and p not in weights]

@@ -47,12 +47,14 @@ class Layout(NamedTuple):
                 function = jax.vmap(function, axes, axis_size=size)
         return function
 
-    def shapes(self, tree: Any) -> Any:
+    def lead(self, pauses: int) -> tuple[int, ...]:
+        """The leading axes of a chunk's arrays, with one for the pauses if there are several."""
+        return (pauses,) * (pauses > 1) + self.width.shape
+
+    def shapes(self, tree: Any, pauses: int = 1) -> Any:
         """The shapes in a chunk of arrays whose shapes in one run are `tree`."""
-        order = -1 if self.is_reversed else 1
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*self.width.shape, *x.shape[::order]), x.dtype), tree
-        )
+        lead, order = self.lead(pauses), -1 if self.is_reversed else 1
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(lead + x.shape[::order], x.dtype), tree)
 
 
 def init_model(traced: Traced, layout: Layout, consts: Any, numbers: Any, seeds: Any) -> Any:
@@ -74,11 +76,12 @@ def advance(
     data: list[Any],
     order: jax.Array | None,
     start: jax.Array,
-    count: jax.Array,
+    ends: jax.Array,
 ) -> Any:
-    """Take `count` steps, at most `capacity`, from `start`. Return the carry and the probes.
+    """Take up to `capacity` steps from `start`, pausing when each of `ends` have been taken.
 
-    `order[i]` lists the examples of the i-th of these steps.
+    `order[i]` lists the examples of the i-th of these steps. It returns the carry, the probes, and
+    if there are several pauses the model at each.
     """
     step = layout.function(traced, consts)
     whole = layout.orient(data) if order is None else None
@@ -107,11 +110,20 @@ def advance(
     logs = jax.tree.map(
         lambda x: jnp.zeros((capacity, *layout.width.shape), x.dtype), traced.outputs[1]
     )
-    return lax.fori_loop(jnp.int32(0), count, body, (carry, logs))
+    if len(ends) == 1:
+        return *lax.fori_loop(jnp.int32(0), ends[0], body, (carry, logs)), None
+
+    def to_pause(both: tuple[Carry, Any], stretch: tuple[jax.Array, jax.Array]) -> Any:
+        both = lax.fori_loop(*stretch, body, both)
+        return both, both[0].model
+
+    both, models = lax.scan(to_pause, (carry, logs), (jnp.pad(ends[:-1], (1, 0)), ends))
+    return *both, models
 
 
 def evaluate(
     at_once: int,
+    pauses: int,
     traced: Traced,
     layout: Layout,
     consts: Any,
@@ -119,9 +131,9 @@ def evaluate(
     model: list[Any],
     data: list[Any],
 ) -> Any:
-    """Evaluate each run on `data`, `at_once` at a time."""
-    measure, runs, batch = layout.function(traced, consts), layout.width.runs, layout.orient(data)
-    lead = layout.width.shape
+    """Evaluate each run's model from each pause on `data`, `at_once` at a time."""
+    measure, batch = layout.function(traced, consts), layout.orient(data)
+    lead, runs = layout.lead(pauses), pauses * layout.width.runs
     numbers = jax.tree.map(lambda x: jnp.broadcast_to(x, lead), numbers)
     flat = jax.tree.map(lambda x: x.reshape(runs, *x.shape[len(lead) :]), (numbers, model))
     batch_size = None if at_once == 1 else at_once

@@ -13,14 +13,9 @@ from optgrad.sweeps import programs
 from optgrad.sweeps.batches import batch_order
 from optgrad.sweeps.grouping import Group
 from optgrad.sweeps.hardware import Hardware, Width
+from optgrad.sweeps.pacing import pace
 from optgrad.sweeps.records import Records, Report
 from optgrad.sweeps.run import HEALTHY, Block, Carry, Traced, from_host, is_key
-
-# Between calls to the device, the host reports progress and hears Ctrl-C.
-_CALL_SECONDS = 0.3
-_MAX_CALL_STEPS = 4096
-# The most example numbers that one call is sent, and the most values of a probe that it returns.
-_MAX_ORDER, _MAX_PROBED = 2**18, 2**22
 
 
 class Chunk(NamedTuple):
@@ -52,6 +47,12 @@ def _padded(values: NDArray[Any], size: int, dtype: Any) -> NDArray[Any]:
     return np.resize(values, size if size > 1 else ()).astype(dtype)
 
 
+def _is_alive(report: Report, steps: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each run and step, whether the run had not yet diverged at that step."""
+    marks = report.diverged_at[:, None]
+    return (marks == HEALTHY) | (steps < marks)  # type: ignore[no-any-return]
+
+
 class Trainer:
     """A group's programs and data on one device. Any number of threads may use it at once."""
 
@@ -79,32 +80,17 @@ class Trainer:
             )
             return lambda *values: future.result()(consts, *values)
 
-        self.call_steps = max(
-            1,
-            min(
-                int(_CALL_SECONDS / hardware.seconds(run.step, width.runs)),
-                _MAX_ORDER // (width.seeds * (task.batch_size or 1)),
-                _MAX_PROBED // width.runs if run.probes else _MAX_CALL_STEPS,
-                _MAX_CALL_STEPS,
-            ),
-        )
+        self.call_steps, self.pauses = pace(group, width, hardware)
         self.stream = batch_order(max(task.examples, 1), width.seeds * hardware.workers)
         numbers, seeds = self._inputs(Chunk(np.arange(1), np.arange(1)))
-        carry, index = layout.shapes(run.init_optimizer.outputs), np.int32(0)
+        carry = layout.shapes(run.init_optimizer.outputs)
+        span = np.int32(0), np.zeros(self.pauses, np.int32)
         # The step is the slowest to compile, so it goes first.
         self.advance = {
             size: prepare(
                 programs.advance,
                 step,
-                *(
-                    carry,
-                    numbers,
-                    seeds,
-                    data["train"],
-                    self._order(seeds, 0, 1, size),
-                    index,
-                    index,
-                ),
+                *(carry, numbers, seeds, data["train"], self._order(seeds, 0, 0, size), *span),
                 static=(self.call_steps,),
                 calls=group.steps if step is run.step else 1,
             )
@@ -118,16 +104,18 @@ class Trainer:
         )
 
         def at_once(traced: Traced) -> int:
-            fitting = min(hardware.runs_that_fit(traced), width.runs)
+            total = self.pauses * width.runs
             # A remainder would be compiled separately.
-            return next(n for n in range(fitting, 0, -1) if width.runs % n == 0)
+            fitting = range(min(hardware.runs_that_fit(traced), total), 0, -1)
+            return next(n for n in fitting if total % n == 0)
 
+        models = layout.shapes(run.init_model.outputs, self.pauses)
         self.evaluate = [
             prepare(
                 programs.evaluate,
                 block.evaluate,
-                *(numbers[0], carry.model, block.evaluate.inputs[-1]),
-                static=(at_once(block.evaluate),),
+                *(numbers[0], models, block.evaluate.inputs[-1]),
+                static=(at_once(block.evaluate), self.pauses),
                 calls=len(group.recorded) * sum(len(each.starts) for each in run.blocks),
             )
             for block in run.blocks
@@ -146,7 +134,7 @@ class Trainer:
             return None
         order = np.zeros((self.call_steps, seeds.size, size), np.int32)
         start = step * (self.group.task.batch_size or 0)
-        for place, seed in enumerate(seeds.ravel().tolist()):
+        for place, seed in enumerate(seeds.ravel().tolist() if count else []):
             order[:count, place] = self.stream(seed, start, start + count * size).reshape(count, -1)
         return order.reshape(self.call_steps, *seeds.shape, size)
 
@@ -189,48 +177,64 @@ class Trainer:
         data = self.data[block.split]
         return data if block.share == 1 else programs.cut(data, start, block.starts.step)
 
-    def _record(self, chunk: Chunk, numbers: Any, carry: Carry, report: Report, slot: int) -> None:
+    def _series(self, chunk: Chunk, values: Any, length: int) -> NDArray[Any]:
+        """The first so many values of a series, whose axis leads, with a row for each run."""
+        series = np.asarray(values).reshape(-1, self.width.runs)[:length]
+        return self._per_run(chunk, series.T, (length,))
+
+    def _record(
+        self, chunk: Chunk, numbers: Any, models: Any, report: Report, slots: slice
+    ) -> None:
+        """Evaluate the models, which are those of the recorded steps in `slots`."""
         outputs = [
-            (block, evaluate(numbers[0], carry.model, self._examples(block, start)))
+            (block, evaluate(numbers[0], models, self._examples(block, start)))
             for block, evaluate in zip(self.group.run.blocks, self.evaluate, strict=True)
             for start in block.starts
         ]
-        means: dict[str, Any] = dict.fromkeys(report.metrics, 0.0)
+        steps, means = report.recorded[slots], dict[str, Any].fromkeys(report.metrics, 0.0)
         with np.errstate(all="ignore"):
             for block, (metrics, _) in outputs:
                 for name, values in metrics.items():
-                    means[f"{block.split}_{name}"] += block.share * self._per_run(
-                        chunk, values
-                    ).astype(float)
+                    series = self._series(chunk, values, len(steps)).astype(float)
+                    means[f"{block.split}_{name}"] += block.share * series
         # The test split has no say in whether a run counts as diverged.
-        is_finite = self._per_run(chunk, outputs[0][1][1]) & np.isfinite(means["train_loss"])
-        is_finite &= np.isfinite(means.get("val_loss", 0))
-        report.diverged_at[~is_finite & (report.diverged_at == HEALTHY)] = report.step
+        is_well = self._series(chunk, outputs[0][1][1], len(steps))
+        is_well &= np.isfinite(means["train_loss"]) & np.isfinite(means.get("val_loss", 0))
+        is_alive = _is_alive(report, steps - 1)
+        failing = is_alive & ~is_well
+        # A run that an earlier evaluation marked keeps its mark, which is before any of these.
+        first = steps[failing.argmax(axis=1)]
+        report.diverged_at = np.where(failing.any(axis=1), first, report.diverged_at)
+        is_alive &= np.logical_and.accumulate(is_well, axis=1)
         for name, mean in means.items():
-            report.metrics[name][:, slot] = np.where(report.diverged_at == HEALTHY, mean, np.nan)
+            report.metrics[name][:, slots] = np.where(is_alive, mean, np.nan)
 
-    def _advance(
-        self, chunk: Chunk, inputs: Any, carry: Carry, report: Report, target: int
-    ) -> Carry:
-        """One call to the device, which goes no further than step `target`."""
+    def _advance(self, chunk: Chunk, inputs: Any, carry: Carry, report: Report, due: slice) -> Any:
+        """One call to the device, toward the slots `due`. Returns the carry and how many it met."""
         group, step, size = self.group, report.step, self.group.task.batch_size
         usual_until = group.steps - (group.last_batch != size)
-        count = min(self.call_steps, min(target, usual_until) - step)
+        count = min(self.call_steps, usual_until - step)
         if step == usual_until:
             count, size = 1, group.last_batch
+        ends = report.recorded[due][: self.pauses] - step
+        ends = ends[ends <= count]
+        count = int(ends[-1]) if ends.size else count
+        padded = np.append(ends, [count] * (self.pauses - len(ends))).astype(np.int32)
         order = self._order(inputs[1], step, count, size)
-        carry, logs = self.advance[size](
-            carry, *inputs, self.data["train"], order, np.int32(step), np.int32(count)
+        carry, logs, models = self.advance[size](
+            carry, *inputs, self.data["train"], order, np.int32(step), padded
         )
         seen = self._per_run(chunk, carry.diverged_at)
         report.diverged_at = np.where(report.diverged_at == HEALTHY, seen, report.diverged_at)
         report.step += count
+        if ends.size:
+            slots = slice(due.start, due.start + len(ends))
+            self._record(chunk, inputs[0], models or carry.model, report, slots)
         for name, log in logs.items():
-            values = self._per_run(chunk, np.moveaxis(np.asarray(log)[:count], 0, -1), (count,))
-            end = np.where(report.diverged_at == HEALTHY, report.step, report.diverged_at)
-            is_alive = np.arange(step, report.step) < end[:, None]
+            is_alive = _is_alive(report, np.arange(step, report.step))
+            values = self._series(chunk, log, count)
             report.probes[name][:, step : report.step] = np.where(is_alive, values, np.nan)
-        return Carry(*carry)
+        return Carry(*carry), len(ends)
 
     def train(self, chunk: Chunk, report: Report, until: int) -> Iterator[Carry]:
         """Train up to step `until`, filling in `report`. Yields after every call to the device."""
@@ -240,15 +244,10 @@ class Trainer:
         else:
             carry = self.init_optimizer(numbers[1], self.init_model(numbers[0], seeds))
         first = np.searchsorted(report.recorded, report.step, "right") if report.step else 0
-        for slot in range(first, np.searchsorted(report.recorded, until, "right")):
-            target = int(report.recorded[slot])
-            while report.step < target:
-                carry = self._advance(chunk, inputs, carry, report, target)
-                if (report.diverged_at != HEALTHY).all():
-                    report.step = until
-                    yield carry
-                    return
-                if report.step < target:
-                    yield carry
-            self._record(chunk, numbers, carry, report, slot)
+        last = np.searchsorted(report.recorded, until, "right")
+        while first < last:
+            carry, recorded = self._advance(chunk, inputs, carry, report, slice(first, last))
+            first += recorded
+            if (report.diverged_at != HEALTHY).all():
+                first, report.step = last, until
             yield carry

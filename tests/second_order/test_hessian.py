@@ -72,6 +72,31 @@ def test_equals_jax_hessian(name, x64, monkeypatch):
         assert "".join("buv"[layer.leaf] for layer in separable_layers(traced.jaxpr)) == shortcuts
 
 
+def sliced(x):
+    return {"v": x[2:38].reshape(6, 6), "b": x[38:44], "u": x[44:80].reshape(6, 6)}
+
+
+# Losses of one vector, with the number of layers that take the shortcut.
+ON_A_VECTOR = {
+    "unraveled": (lambda x: LOSSES["mlp"][0](ravel_pytree(PARAMS)[1](x[:78])), 2),
+    "sliced, with a penalty": (lambda x: LOSSES["transposed"][0](sliced(x)) + jnp.sum(x**4), 2),
+    "overlapping": (lambda x: LOSSES["mlp"][0](sliced(x)) * jnp.sin(x[30:41]).sum(), 1),
+    "strided": (lambda x: entropy(jnp.sin(X @ x[:72:2].reshape(6, 6)) @ sliced(x)["u"]), 0),
+    "regression": (lambda x: jnp.exp(X @ x[:6] + x[-1] + x[6:6].sum()).sum(), 1),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_VECTOR)
+def test_finds_the_layers_in_a_vector(name, x64, monkeypatch):
+    (loss, layers), found, add_blocks = ON_A_VECTOR[name], [], dense.add_blocks
+    monkeypatch.setattr(hessian, "_CPU_BYTES", 2**14)
+    monkeypatch.setattr(dense, "add_blocks", lambda *args: found.append(1) or add_blocks(*args))
+    vector = np.random.default_rng(1).standard_normal(83) / 2
+    expected = jax.jit(jax.hessian(loss))(vector)
+    np.testing.assert_allclose(og.hessian(loss)(vector), expected, atol=1e-10)
+    assert len(found) == layers
+
+
 def test_under_vmap_with_arguments_and_many_examples(monkeypatch):
     monkeypatch.setattr(dense, "_BLOCK", 1)
     monkeypatch.setattr(dense, "_MIN_BAND", 7)

@@ -186,8 +186,9 @@ if cluster:
         address, 2, int(rank), cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-from optgrad.sweeps import engine, trainer
+from optgrad.sweeps import engine, pacing, trainer
 from tests.sweeps.test_store import LONG, stored
+pacing._GATHERED_SECONDS = 0
 engine._SNAPSHOT_SECONDS, train, used = 0.1, trainer.Trainer.train, set()
 def slowly(self, *arguments):
     used.add(self.device.id)

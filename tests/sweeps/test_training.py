@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import optgrad as og
-from optgrad.sweeps import tracing
+from optgrad.sweeps import pacing, tracing
 from optgrad.sweeps.batches import batch_order
 from tests import toys
 from tests.toys import adam, parabola, regression, sgd, sweep
@@ -110,6 +110,21 @@ def test_a_custom_derivative_may_close_over_the_batch_beside_a_convolution(mode)
     task = og.Task(lambda key: jnp.ones((1, 1, 3)), loss, np.full((4, 1, 5), 2, np.float32))
     # The scale doubles a gradient of 2, which takes each weight from 1 to 0.6.
     np.testing.assert_allclose(sweep(task, og.sgd(0.1), og.grid(), steps=1).best().value, 3.6, 1e-6)
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_gathered_evaluations_equal_single_ones(monkeypatch, every):
+    task = regression(batch_size=7)
+    arguments = task, sgd, og.grid(lr=[0.01, 0.1, 30, 1e4])
+    options = {"epochs": 5, "seeds": 2, "eval_every": every, "probes": {"seen": lambda loss: loss}}
+    made = og.plan(*arguments, **options)
+    (group,) = made.groups
+    assert group.last_batch != 7
+    assert pacing.pace(group, group.width, made.hardware).pauses > 2
+    gathered = sweep(*arguments, **options).data
+    assert gathered.diverged.values.any(axis=1).tolist() == [False, False, True, True]
+    monkeypatch.setattr(pacing, "_GATHERED_SECONDS", 0)
+    xr.testing.assert_allclose(gathered, sweep(*arguments, **options).data, rtol=1e-3)
 
 
 def test_a_diverged_run_is_marked_and_disturbs_no_other():

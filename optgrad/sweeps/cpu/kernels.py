@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optgrad.jaxprs import bind, calling
+from optgrad.jaxprs import QUICK_CPU_OPTIONS, bind, calling
 from optgrad.sweeps.cpu import products, threefry
 
 # Estimated seconds of work, below which machine code is not worth optimizing at all (it then runs
@@ -26,11 +26,10 @@ def compiler_options(seconds: float) -> dict[str, Any]:
         # Higher levels unroll more, which can double the time to compile and runs no faster.
         "xla_backend_optimization_level": int(seconds > _UNOPTIMIZED_SECONDS),
         # Some versions drop optimization barriers before fusion, which is where ours are needed.
-        "xla_disable_hlo_passes": "cse_barrier_expander",
+        # The pass that makes one kernel of a tiny loop then fails on them.
+        "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
     }
-    # The older generator compiles in half the time. Later versions of JAX do not have it.
-    is_quick = seconds < _QUICK_SECONDS and jax.__version_info__ < (0, 11)
-    return options | ({"xla_cpu_use_fusion_emitters": False} if is_quick else {})
+    return options | (QUICK_CPU_OPTIONS if seconds < _QUICK_SECONDS else {})
 
 
 def _reduce_alone(eqn: JaxprEqn, array: jax.Array) -> list[jax.Array]:
