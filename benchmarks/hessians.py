@@ -86,6 +86,7 @@ OTHERS = {
     ),
     "Poisson regression, 1500": poisson,
     "matrix factorization 90×70": factorization,
+    "CNN 12×12 with pooling, 100": lambda: problem(cnn(12, [1, 4, 8], 1, pool=True), 100),
     "recurrent, 64": lambda: problem(recurrent(8, 16, 1), 64),
     "transformer, 32": lambda: problem(transformer(6, 8, 2, 1), 32),
 }

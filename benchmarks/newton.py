@@ -133,6 +133,8 @@ def others():
     compare("Poisson: 61, 5000", poisson, 61, make_data(60, 5000))
     compare("softmax of 8: 320, 1500", softmax, 320, make_data(40, 1500))
     compare("robust: 250, 700", robust, 250, make_data(250, 700))
+    path = np.geomspace(1e-4, 1, 64)
+    compare("64-value Poisson path: 46, 800", poisson, 46, make_data(45, 800), path)
     compare("Rosenbrock: 50", rosenbrock, 50, None)
 
 

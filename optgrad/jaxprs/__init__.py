@@ -12,9 +12,11 @@ from optgrad.jaxprs.interpreter import (
     footprint,
     inlined,
     interpret,
+    is_replayable,
     size_of,
     traffic,
 )
+from optgrad.jaxprs.windows import from_slices, has_small_window
 
 __all__ = [
     "CALLS",
@@ -30,8 +32,11 @@ __all__ = [
     "equations",
     "fingerprint",
     "footprint",
+    "from_slices",
+    "has_small_window",
     "inlined",
     "interpret",
+    "is_replayable",
     "size_of",
     "traffic",
 ]

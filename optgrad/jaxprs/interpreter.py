@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 Rule = Callable[[JaxprEqn, list[Any]], list[Any]]
 
@@ -51,6 +51,21 @@ def inlined(function: Callable[[], Any], rule: Rule = bind) -> Any:
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     return jax.tree.structure(shapes).unflatten(interpret(traced.jaxpr, traced.consts, opening))
+
+
+def is_replayable(traced: ClosedJaxpr) -> bool:
+    """Whether a traced scalar function can still be differentiated by its arguments.
+
+    It cannot if a custom derivative closes over one of its values, which ended with the trace.
+    """
+    jaxpr = traced.jaxpr
+    gradient = jax.grad(lambda args, consts: interpret(jaxpr, consts + args)[0], allow_int=True)
+    shapes = [[var.aval for var in each] for each in (jaxpr.invars, jaxpr.constvars)]
+    try:
+        consts = jax.make_jaxpr(gradient)(*shapes).consts
+    except jax.errors.UnexpectedTracerError:
+        return False
+    return not any(isinstance(const, jax.core.Tracer) for const in consts)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

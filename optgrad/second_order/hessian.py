@@ -5,6 +5,7 @@ uses them, so that a leaf's nudge is pushed only through what follows it, and pu
 than itself. Dense layers whose examples do not interact take the shorter way of `dense.py`.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -98,7 +99,12 @@ def _mirrored(hessian: jax.Array, flat: Flat, groups: list[list[int]]) -> jax.Ar
 
 
 def _trace(loss: OfLeaves, flat: Flat) -> ClosedJaxpr:
-    return jax.make_jaxpr(lambda leaves: jaxprs.inlined(lambda: loss(leaves)))(flat.leaves)
+    rule = jaxprs.from_slices if jax.default_backend() == "cpu" else jaxprs.bind
+    return jax.make_jaxpr(lambda leaves: jaxprs.inlined(lambda: loss(leaves), rule))(flat.leaves)
+
+
+def _replay(traced: ClosedJaxpr, leaves: list[jax.Array]) -> jax.Array:
+    return jaxprs.interpret(traced.jaxpr, [*traced.consts, *leaves])[0]
 
 
 def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
@@ -107,10 +113,12 @@ def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
     traced = _trace(loss, flat)
     if flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8:
         return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))
-    if pieces := in_pieces(traced, flat.leaves):
-        loss, flat = pieces[0], Flat.of(pieces[1])
-        traced = _trace(loss, flat)
-    layers = separable_layers(traced.jaxpr)
+    layers = []
+    if jaxprs.is_replayable(traced):
+        if pieces := in_pieces(traced, flat.leaves):
+            flat = Flat.of(pieces[1])
+            traced = _trace(pieces[0], flat)
+        loss, layers = functools.partial(_replay, traced), separable_layers(traced.jaxpr)
     weights = [layer.leaf for layer in layers]
     rest = [p for p, leaf in enumerate(flat.leaves) if leaf.size and p not in weights]
     groups = _groups(traced.jaxpr, rest, flat.size)

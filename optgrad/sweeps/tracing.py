@@ -13,17 +13,14 @@ import jax.numpy as jnp
 import optax
 
 from optgrad import jaxprs
-from optgrad.sweeps.cpu import column_major, labels, products, windows
+from optgrad.sweeps.blocks import find_blocks
+from optgrad.sweeps.cpu import column_major, labels, products
 from optgrad.sweeps.probes import Probes, observe
-from optgrad.sweeps.run import HEALTHY, Block, Carry, Run, Traced
-from optgrad.sweeps.task import Task, Tree, count_examples
+from optgrad.sweeps.run import HEALTHY, Carry, Run, Traced
+from optgrad.sweeps.task import Task, Tree
 
 # These keep the keys of each step apart from those that `init` splits from the same seed.
 _LOSS_STREAM, _BATCH_STREAM = 2**31 - 1, 2**31 - 2
-# A split is evaluated whole if its intermediate values fit in this many bytes, else in blocks.
-_EVALUATION_BYTES = 2**26
-# More calls than this would cost more than compiling a program for the training split alone.
-_MAX_SHARED_BLOCKS = 64
 
 
 def _strong(leaf: Any) -> jax.Array:
@@ -92,7 +89,7 @@ class _Tracer:
         return Traced(closed, inputs, outputs)
 
     def call(self, function: Callable[[], Any]) -> Any:
-        return windows.from_slices(function) if self.uses_slices else function()
+        return jaxprs.inlined(function, jaxprs.from_slices) if self.uses_slices else function()
 
     def parts(self, model: list[Any]) -> tuple[Tree, ...]:
         """The leading arguments of the loss: (params,) or (params, state)."""
@@ -190,34 +187,6 @@ class _Tracer:
         return self.call(measure), jnp.concatenate([x.ravel() for x in zeros]).sum() == 0
 
 
-def _blocks(tracer: _Tracer, numbers: Any, model: list[Any]) -> tuple[Block, ...]:
-    @functools.cache
-    def traced(split: str, size: int) -> Traced:
-        shapes = _batch_shapes(tracer.task.splits[split], size)
-        return tracer.trace(functools.partial(tracer.evaluate, split), numbers, model, shapes)
-
-    task, blocks, sizes = tracer.task, [], list[int]()
-    for split, data in reversed(task.splits.items()):
-        size = total = 1 if data is None else count_examples(data)
-        # A full-batch loss need not be a mean over examples, so its data is never cut up.
-        if data is not None and (task.batch_size or callable(task.train)):
-            # Blocks as large as another split's share its program.
-            shared = [n for n in sizes if total % n == 0 and total <= n * _MAX_SHARED_BLOCKS]
-            size = max(shared, default=total) if split == "train" else total
-            fitting = size * _EVALUATION_BYTES // traced(split, size).footprint
-            size = min(size, max(fitting, task.batch_size or 1))
-            # A size that divides the split spares compiling for a remainder.
-            size = next((n for n in range(size, size // 4, -1) if total % n == 0), size)
-        sizes.append(size)
-        rest = total % size
-        blocks.append(Block(split, range(0, total - rest, size), size / total, traced(split, size)))
-        if rest:
-            blocks.append(
-                Block(split, range(total - rest, total, rest), rest / total, traced(split, rest))
-            )
-    return tuple(sorted(blocks, key=lambda block: list(task.splits).index(block.split)))
-
-
 def trace_run(
     task: Task,
     factories: tuple[Callable[..., Task], Callable[..., Any]],
@@ -248,8 +217,12 @@ def trace_run(
         batch = _batch_shapes(task.splits["train"], size)
         return tracer.trace(tracer.step, numbers, index, index, init_optimizer.outputs, batch)
 
+    def trace_evaluation(split: str, size: int) -> Traced:
+        inputs = numbers[0], init_model.outputs, _batch_shapes(task.splits[split], size)
+        return tracer.trace(functools.partial(tracer.evaluate, split), *inputs)
+
     step = trace_step(batch_sizes[0])
-    if is_cpu and any(map(windows.has_small_window, jaxprs.equations(step.closed.jaxpr))):
+    if is_cpu and any(map(jaxprs.has_small_window, jaxprs.equations(step.closed.jaxpr))):
         tracer.uses_slices = True
         # The rewrite traces the loss apart from its gradient, which a custom derivative that closes
         # over one of the loss's values does not survive.
@@ -266,7 +239,7 @@ def trace_run(
         init_model,
         init_optimizer,
         {batch_sizes[0]: step} | {size: trace_step(size) for size in batch_sizes[1:]},
-        _blocks(tracer, numbers[0], init_model.outputs),
+        find_blocks(task, trace_evaluation),
         tracer.model_tree,
         is_cpu and column_major.pays_off(step.closed.jaxpr, examples, largest),
     )

@@ -72,6 +72,27 @@ def test_equals_jax_hessian(name, x64, monkeypatch):
         assert "".join("buv"[layer.leaf] for layer in separable_layers(traced.jaxpr)) == shortcuts
 
 
+def with_closure(p):
+    scale = jnp.abs(X).mean()
+    scaled = jax.custom_jvp(lambda z: z)
+    scaled.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+    return entropy(scaled(hidden(p) @ p["u"]))
+
+
+def convolutional(p):
+    image = jax.lax.conv(X.reshape(2, 3, 6), p["v"].reshape(6, 3, 2), (1,), "SAME")
+    pooled = jax.lax.reduce_window(image, -np.inf, jax.lax.max, (1, 1, 2), (1, 1, 2), "VALID")
+    return entropy(jnp.tanh(pooled.reshape(6, 6) + p["b"]) @ p["u"])
+
+
+@pytest.mark.parametrize("loss", [with_closure, convolutional])
+def test_losses_that_are_rewritten_or_cannot_be(loss, x64, monkeypatch):
+    monkeypatch.setattr(hessian, "_CPU_BYTES", 2**14)
+    vector, unravel = ravel_pytree(PARAMS)
+    expected = jax.jit(jax.hessian(lambda x: loss(unravel(x))))(vector)
+    np.testing.assert_allclose(og.hessian(loss)(PARAMS), expected, atol=1e-11)
+
+
 def sliced(x):
     return {"v": x[2:38].reshape(6, 6), "b": x[38:44], "u": x[44:80].reshape(6, 6)}
 

@@ -10,12 +10,19 @@ import optax
 import pytest
 from jax import lax
 
-from optgrad.jaxprs import call_edited, edited, equations, fingerprint, traffic
+from optgrad.jaxprs import (
+    call_edited,
+    edited,
+    equations,
+    fingerprint,
+    from_slices,
+    inlined,
+    traffic,
+)
 from optgrad.sweeps.cpu.column_major import flip, interpret_reversed
 from optgrad.sweeps.cpu.kernels import choose_kernels
 from optgrad.sweeps.cpu.labels import mask_labels
 from optgrad.sweeps.cpu.products import absorb_transposes
-from optgrad.sweeps.cpu.windows import from_slices
 
 
 def primitives(function, *inputs):
@@ -153,7 +160,9 @@ def test_convolutions_as_products(image, kernel, layout, strides, padding, dilat
         y = lax.conv_general_dilated(x, w, strides, padding, None, dilation, layout)
         return jnp.sum(jax.nn.softplus(y) * normal(*y.shape))
 
-    rewritten = jax.value_and_grad(lambda x, w: from_slices(lambda: convolve(x, w)), (0, 1))
+    rewritten = jax.value_and_grad(
+        lambda x, w: inlined(lambda: convolve(x, w), from_slices), (0, 1)
+    )
     inputs = normal(*image), normal(*kernel)
     assert "conv_general_dilated" not in primitives(rewritten, *inputs)
     expected = jax.value_and_grad(convolve, (0, 1))(*inputs)
@@ -168,7 +177,7 @@ def test_poolings_from_slices_break_ties_alike(fill, join, strides, padding):
         return jnp.sum(y * normal(*y.shape))
 
     rewritten, tied = (
-        jax.value_and_grad(lambda x: from_slices(lambda: pool(x))),
+        jax.value_and_grad(lambda x: inlined(lambda: pool(x), from_slices)),
         normal(2, 7, 6).round(),
     )
     assert not any("window" in name for name in primitives(rewritten, tied))

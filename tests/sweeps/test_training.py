@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import optgrad as og
-from optgrad.sweeps import pacing, tracing
+from optgrad.sweeps import blocks, pacing
 from optgrad.sweeps.batches import batch_order
 from tests import toys
 from tests.toys import adam, parabola, regression, sgd, sweep
@@ -79,7 +79,7 @@ def test_epochs_are_shuffled_by_seed_however_they_are_cut(examples):
 
 @pytest.mark.parametrize("examples", [101, 120])
 def test_evaluation_in_blocks_visits_every_example_once(monkeypatch, examples):
-    monkeypatch.setattr(tracing, "_EVALUATION_BYTES", 1)
+    monkeypatch.setattr(blocks, "_EVALUATION_BYTES", 1)
     x = np.arange(examples, dtype=np.float32) ** 2
     task = og.Task(lambda key: 1.0, lambda w, x, key: jnp.mean(w * x), x, batch_size=16)
     assert len(og.plan(task, og.sgd(0.0), og.grid(), steps=1).groups[0].run.blocks[0].starts) > 1

@@ -1,13 +1,13 @@
 """Small convolutions and poolings, worked out from shifted slices of their input.
 
-XLA's own kernels for them are slow with few channels, very slow in the gradient, and slower still
-under `vmap`. The product of the slices with a flattened kernel is none of these, and nor is their
-sum or their maximum.
+On a CPU, XLA's own kernels for them are slow with few channels, very slow in the gradient, and
+slower still under `vmap`. The product of the slices with a flattened kernel is none of these, and
+nor is their sum or their maximum.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optgrad.jaxprs import bind, inlined
+from optgrad.jaxprs.interpreter import bind
 
 # Each tap of the kernel is one more slice to compile, and one more copy of the input to hold.
 _MAX_TAPS = 49
@@ -99,12 +99,8 @@ def _as_product(eqn: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array
     return lax.transpose(product, np.argsort((result[0], *result[2:], result[1])).tolist())
 
 
-def _rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def from_slices(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """A rule for `interpret` that works out small windows from slices."""
     if _is_small_convolution(eqn):
         return [_as_product(eqn, *inputs)]
     return [_pooled(eqn, *inputs)] if _is_small_pooling(eqn) else bind(eqn, inputs)
-
-
-def from_slices(function: Callable[[], Any]) -> Any:
-    """The result of `function()`, with its small windows worked out from slices."""
-    return inlined(function, _rule)
