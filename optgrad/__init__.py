@@ -30,7 +30,7 @@ from optgrad.sweeps.ranking import Best
 from optgrad.sweeps.result import Result
 from optgrad.sweeps.sampling import log_uniform, random, sobol, uniform
 from optgrad.sweeps.space import Space, grid, log_range
-from optgrad.sweeps.sweep import load, sweep
+from optgrad.sweeps.sweep import load, run, sweep
 from optgrad.sweeps.task import Task
 from optgrad.transforms.adaptive import scale_by_adam, scale_by_rms
 from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, split, variance
@@ -121,6 +121,7 @@ __all__ = [
     "random",
     "random_search",
     "rmsprop",
+    "run",
     "running_max",
     "scale_by_adam",
     "scale_by_bias_correction",

@@ -133,14 +133,14 @@ def _sweep(options: argparse.Namespace) -> None:
     settings = json.dumps([options.task, names, axes, options.steps, options.seeds])
     out = options.out or Path("results", hashlib.sha256(settings.encode()).hexdigest()[:8])
     _claim(out, settings)
-    sweep = task, optimizers, og.grid(**axes)
     length = {"steps": options.steps, "seeds": options.seeds, "eval_every": -(-options.steps // 20)}
     # Bad input must leave nothing behind, so the plan is checked before the directory is claimed.
-    print(repr(og.plan(*sweep, **length)).splitlines()[0], flush=True)
+    plan = og.plan(task, optimizers, og.grid(**axes), **length)
+    print(repr(plan).splitlines()[0], flush=True)
     if not (out / "command.json").exists():
         out.mkdir(parents=True, exist_ok=True)
         (out / "command.json").write_text(settings)
-    _report(og.sweep(*sweep, **length, store=out, progress=not options.no_progress), out)
+    _report(og.run(plan, store=out, progress=not options.no_progress), out)
 
 
 def _report(result: og.Result, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -93,6 +94,11 @@ def suggest(name: str, known: Collection[str]) -> str:
 def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     unnamed = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY)
     return [p for p in inspect.signature(factory).parameters.values() if p.kind not in unnamed]
+
+
+def given(factory: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..., Any]:
+    """`factory`, with those of the values that it takes as its defaults."""
+    return functools.partial(factory, **{name: values[name] for name in taken_by(factory, values)})
 
 
 def taken_by(factory: Callable[..., Any], names: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
-from optgrad.sweeps.configs import Configs, describe, taken_by
+from optgrad.sweeps.configs import Configs, describe, given, taken_by
 from optgrad.sweeps.halving import Halving
 from optgrad.sweeps.hardware import Hardware, Width
 from optgrad.sweeps.probes import Probes
@@ -123,7 +123,7 @@ class _Grouper:
         names = taken_by(self.make_task, values)
         key = tuple((name, self.configs.codes[name][row]) for name in names)
         if key not in self.tasks:
-            task = self.make_task(**{name: values[name] for name in names})
+            task = given(self.make_task, values)()
             if not isinstance(task, Task):
                 raise TypeError(f"The task function must return an og.Task, but returned {task!r}.")
             self.tasks[key] = task
@@ -133,10 +133,7 @@ class _Grouper:
         """The task's and the optimizer's functions, with the row's values as their defaults."""
         values, codes = self.configs.values(row), self.configs.codes
         optimizer = self.optimizers[codes["optimizer"][row] if "optimizer" in codes else 0]
-        return [
-            functools.partial(factory, **{k: values[k] for k in taken_by(factory, values)})
-            for factory in (self.make_task, optimizer)
-        ]
+        return [given(factory, values) for factory in (self.make_task, optimizer)]
 
     def group(self, rows: NDArray[np.intp], traced: list[str]) -> Group:
         task, (make_task, make_optimizer) = self.task(rows[0]), self.factories(rows[0])

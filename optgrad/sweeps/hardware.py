@@ -13,7 +13,7 @@ from optgrad.sweeps.run import Run, Traced
 # A CPU chunk is sized so that its live values stay in a core's cache. The footprint counts values
 # that fusion never stores, so this is several times the cache. Narrower chunks pay more for
 # launching kernels, and for the work that their runs could have shared.
-_CPU_CHUNK_BYTES = 24 * 2**20
+_CPU_CHUNK_BYTES = 2**24
 # Chunks are never wider than this on a CPU: past it, nothing more is saved.
 _CPU_MAX_WIDTH = 1024
 # Runs that use these are not mapped on a CPU. A mapped convolution becomes a very slow grouped one,
@@ -83,11 +83,11 @@ class Hardware:
 
     def runs_that_fit(self, traced: Traced) -> int:
         """How many runs of this function a chunk has room for."""
-        fitting = max(1, self.chunk_bytes // max(traced.footprint, 1))
+        fitting = max(1, self.chunk_bytes / max(traced.footprint, 1))
         if not self.is_cpu:
-            return fitting
+            return int(fitting)
         names = {eqn.primitive.name for eqn in equations(traced.closed.jaxpr)}
-        return 1 if names & _CPU_UNMAPPED else min(fitting, _CPU_MAX_WIDTH)
+        return 1 if names & _CPU_UNMAPPED else min(round(fitting), _CPU_MAX_WIDTH)
 
     def seconds(self, traced: Traced, calls: float) -> float:
         """Roughly how long one worker takes for so many calls of a function."""
@@ -104,7 +104,7 @@ class Hardware:
             # Idle workers and padding cost what real runs do. A step has a fixed cost too, and
             # one for each seed, since only runs of one seed share their batch and dropout masks.
             overhead = (0.1 if self.is_cpu else 1.0) * most
-            return math.ceil(chunks / self.workers) * (width.runs + 0.3 * width.seeds + overhead)
+            return math.ceil(chunks / self.workers) * (width.runs + width.seeds + overhead)
 
         return min(
             (

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from optgrad.sweeps.configs import given
 from optgrad.sweeps.engine import Engine, Round
 from optgrad.sweeps.manifest import blank_records
 from optgrad.sweeps.plan import Plan
@@ -26,7 +27,8 @@ def trained_models(plan: Plan, records: Records, row: int, seeds: list[int]) -> 
                     records.add(report)
     group = next(group for group in plan.groups if row in group.rows)
     stacked = records.state(np.full(len(seeds), row), np.array(seeds))
-    shapes, build = group.run.init_model.outputs, group.task.build and plan.task_of(row).build
+    shapes = group.run.init_model.outputs
+    build = group.task.build and given(plan.make_task, plan.configs.values(row))().build
 
     def model(run: int) -> Tree:
         leaves = [from_host(leaf[run], like) for leaf, like in zip(stacked, shapes, strict=True)]

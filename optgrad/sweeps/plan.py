@@ -9,7 +9,7 @@ import optax
 import psutil
 from tqdm import tqdm
 
-from optgrad.sweeps.configs import Configs, describe, tabulate, taken_by
+from optgrad.sweeps.configs import Configs, describe, tabulate
 from optgrad.sweeps.grouping import Group, Settings, find_groups
 from optgrad.sweeps.halving import Halving
 from optgrad.sweeps.hardware import Hardware
@@ -37,10 +37,6 @@ class Plan:
     groups: tuple[Group, ...]
     hardware: Hardware
     make_task: Callable[..., Task]
-
-    def task_of(self, row: int) -> Task:
-        values = self.configs.values(row)
-        return self.make_task(**{name: values[name] for name in taken_by(self.make_task, values)})
 
     @property
     def runs(self) -> int:

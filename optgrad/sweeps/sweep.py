@@ -118,6 +118,15 @@ def sweep(
         prune=prune,
         chunk_size=chunk_size,
     )
+    return run(made, store=store, progress=progress)
+
+
+def run(
+    made: Plan, /, *, store: str | os.PathLike[str] | None = None, progress: bool = True
+) -> Result:
+    """Carry out what `plan` returned, without tracing it again. `sweep` is the two in turn."""
+    if not isinstance(made, Plan):
+        raise TypeError(f"run takes what og.plan returns, but got {made!r}.")
     records, is_first = blank_records(made), jax.process_index() == 0
     with contextlib.ExitStack() as stack:
         engine, writer = Engine(made, records, takes_snapshots=store is not None), None

@@ -70,6 +70,14 @@ def test_bad_input_is_refused_before_anything_is_compiled(message, monkeypatch):
         BAD[message]()
 
 
+def test_a_plan_runs_as_its_sweep_does():
+    arguments = regression(), adam, og.grid(lr=[0.01, 0.03, 0.1])
+    result = og.run(og.plan(*arguments, steps=7, seeds=2), progress=False)
+    assert result.data.equals(sweep(*arguments, steps=7, seeds=2).data)
+    with pytest.raises(TypeError, match="plan returns"):
+        og.run(regression())
+
+
 def test_axes_accept_arrays_functions_and_labels():
     space = og.grid(a=jnp.array([0.1, 0.2]), f=[jnp.sin, jnp.cos], g={"off": None}, h=3)
     labels = {name: axis.labels for name, axis in space.axes.items()}
