@@ -225,7 +225,6 @@ def main(repeats=3):
         "The same for 2,000 steps: in full, against halving",
         fresh("digits_sweep", 2000),
         fresh("digits_sweep", 2000, False, True),
-        1,
     )
     row(
         "128 trials: Optuna, against optgrad",

@@ -122,10 +122,10 @@ def main():
     print_row("Geometric mean", "", "", statistics.geometric_mean(ratios), "", "")
     for name, make in GENERAL.items():
         compare(name, *make())
-    for name, make in OTHERS.items():
-        compare(name, *make())
     compare("1,000 of MLP 2-3-2 under `vmap`, 16", *tanh_mlp([2, 3, 2], 16), copies=1000)
     compare("64 of MLP 4-8-3 under `vmap`, 100", *tanh_mlp([4, 8, 3], 100), copies=64)
+    ratios = [compare(name, *make()) for name, make in OTHERS.items()]
+    print_row("Geometric mean", "", "", statistics.geometric_mean(ratios), "", "")
 
 
 if __name__ == "__main__":
