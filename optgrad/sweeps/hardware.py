@@ -99,12 +99,14 @@ class Hardware:
         # Each seed in a chunk holds a shuffled epoch on the host.
         most_seeds = min(most, seeds, max(1, 2**26 // (self.workers * max(examples, 1))))
 
-        def cost(width: Width) -> float:
+        def cost(width: Width) -> tuple[bool, float]:
             chunks = math.ceil(seeds / width.seeds) * math.ceil(configs / width.configs)
             # Idle workers and padding cost what real runs do. A step has a fixed cost too, and
             # one for each seed, since only runs of one seed share their batch and dropout masks.
             overhead = (0.1 if self.is_cpu else 1.0) * most
-            return math.ceil(chunks / self.workers) * (width.runs + width.seeds + overhead)
+            rounds = math.ceil(chunks / self.workers)
+            # Above all, every worker gets a chunk if there are runs enough.
+            return chunks < self.workers, rounds * (width.runs + width.seeds + overhead)
 
         return min(
             (
