@@ -191,8 +191,10 @@ def test_curvature_names_the_kind_of_point():
 
 def test_sharpness_is_the_top_eigenvalue_and_serves_as_a_metric():
     loss = LOSSES["mlp"][0]
-    top = np.linalg.eigvalsh(og.hessian(loss)(PARAMS))[-1]
-    np.testing.assert_allclose(og.sharpness(loss, PARAMS), top, rtol=1e-4)
+    # Newer JAX can remember a NumPy array's conversion, so `PARAMS` keeps to one precision.
+    with jax.enable_x64():
+        top = np.linalg.eigvalsh(og.hessian(loss)(PARAMS))[-1]
+        np.testing.assert_allclose(og.sharpness(loss, PARAMS), top, rtol=1e-4)
     task = og.Task(
         lambda key: 1.0,
         lambda x, batch, key: x**2,
