@@ -149,10 +149,15 @@ def test_working_memory_is_a_tenth_of_jaxs():
 
 
 def test_newton_lowers_for_cuda_and_tpu_at_full_precision(monkeypatch):
+    x, params = jax.tree.map(np.float32, (X, PARAMS))
+
+    def loss(p):
+        return entropy(jnp.tanh(x @ p["v"] + p["b"]) @ p["u"]) + og.l2_penalty(p) ** 2
+
     monkeypatch.setattr(hessian, "_CPU_BYTES", 2**14)
     with jax.default_matmul_precision("bfloat16"):
-        function = jax.jit(lambda p: og.minimize(LOSSES["penalty"][0], p).params)
-        module = jax.export.export(function, platforms=["cuda", "tpu"])(PARAMS).mlir_module()
+        function = jax.jit(lambda p: og.minimize(loss, p).params)
+        module = jax.export.export(function, platforms=["cuda", "tpu"])(params).mlir_module()
     products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
