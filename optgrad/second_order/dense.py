@@ -21,8 +21,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from optgrad import jaxprs
 from optgrad.second_order.separability import Layer
 
-# The bracket above is formed for this many numbers at a time, which keeps it in the cache.
-_BLOCK = 2**18
+# The bracket above is formed for this many numbers at a time. That keeps it in a CPU's cache, and
+# gives an accelerator products that are large enough to fill it.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**26
 # More bands skip more of a symmetric product, but thin ones multiply slowly.
 _MAX_BANDS, _MIN_BAND = 6, 64
 
@@ -55,6 +56,10 @@ def tapped(traced: ClosedJaxpr, layers: list[Layer], held: list[jax.Array]) -> C
     return loss
 
 
+def _block_size() -> int:
+    return _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+
+
 def _contract(
     x: jax.Array, pairs: list[tuple[jax.Array, jax.Array]], is_symmetric: bool
 ) -> jax.Array:
@@ -64,7 +69,7 @@ def _contract(
     """
     (fan_in, examples), (height, width) = x.shape, map(len, pairs[0])
     # Fewer examples than rows would spend more on adding up the results than on making them.
-    count = math.ceil(examples / max(_BLOCK // (height * width), 2 * fan_in))
+    count = math.ceil(examples / max(_block_size() // (height * width), 2 * fan_in))
     # Outside a loop, XLA works out u and v again for every entry of their outer product.
     count = max(count, 2 if examples >= 2 * fan_in else 1)
     size = math.ceil(examples / count)
@@ -132,22 +137,37 @@ def add_blocks(
     (xs, gs), derivative = jax.linearize(slopes, zeros[0])
     fan_in, fan_out = len(xs[0]), len(gs[0])
 
-    def write_unit(j: jax.Array, hessian: jax.Array) -> jax.Array:
+    def blocks_of_unit(j: jax.Array) -> list[jax.Array]:
         unit = jnp.broadcast_to((jnp.arange(fan_out) == j)[:, None], zeros[0].shape)
         dxs, dgs = derivative(unit.astype(zeros[0].dtype))
-        inputs = np.arange(fan_in)
-        rows = starts[own.leaf] + (
-            j * fan_in + inputs if own.is_transposed else inputs * fan_out + j
-        )
+        blocks = []
         for layer, x, g, dx, dg in zip(later, xs, gs, dxs, dgs, strict=True):
             # A layer's own input does not depend on its output.
             pairs = [(x, dg)] if layer is own else [(x, dg), (dx, g)]
             block = _contract(xs[0], pairs, is_symmetric=layer is own)
-            block = (block.swapaxes(1, 2) if layer.is_transposed else block).reshape(fan_in, -1)
-            start = starts[layer.leaf]
-            hessian = hessian.at[rows, start : start + block.shape[1]].set(
-                block.astype(hessian.dtype), unique_indices=True, mode="promise_in_bounds"
+            blocks.append(block.swapaxes(1, 2) if layer.is_transposed else block)
+        return blocks
+
+    # One unit is too little work for an accelerator, so it takes as many as a block has room for.
+    bracket_size = own.examples * sum(leaves[layer.leaf].size for layer in later)
+    fitting = 1 if jax.default_backend() == "cpu" else max(1, _block_size() // bracket_size)
+    rounds = math.ceil(fan_out / fitting)
+    at_once = math.ceil(fan_out / rounds)
+
+    def write_units(k: jax.Array, hessian: jax.Array) -> jax.Array:
+        # The last round steps back, so that it is as wide as the others.
+        first_unit = jnp.minimum(k * at_once, fan_out - at_once)
+        units, inputs = first_unit + np.arange(at_once)[:, None], np.arange(fan_in)
+        blocks = jax.vmap(blocks_of_unit)(units[:, 0]) if at_once > 1 else blocks_of_unit(k)
+        places = units * fan_in + inputs if own.is_transposed else inputs * fan_out + units
+        rows = starts[own.leaf] + places.ravel()
+        for layer, block in zip(later, blocks, strict=True):
+            columns = slice(starts[layer.leaf], starts[layer.leaf + 1])
+            hessian = hessian.at[rows, columns].set(
+                block.reshape(len(rows), -1).astype(hessian.dtype),
+                unique_indices=True,
+                mode="promise_in_bounds",
             )
         return hessian
 
-    return lax.fori_loop(0, fan_out, write_unit, hessian)
+    return lax.fori_loop(0, rounds, write_units, hessian)

@@ -119,7 +119,7 @@ def test_finds_the_layers_in_a_vector(name, x64, monkeypatch):
 
 
 def test_under_vmap_with_arguments_and_many_examples(monkeypatch):
-    monkeypatch.setattr(dense, "_BLOCK", 1)
+    monkeypatch.setattr(dense, "_CPU_BLOCK", 1)
     monkeypatch.setattr(dense, "_MIN_BAND", 7)
     x, w = _rng.standard_normal((2, 301, 30)), _rng.standard_normal((2, 30, 3)) / 5
 
