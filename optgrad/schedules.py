@@ -18,8 +18,10 @@ from optgrad.transforms.hyperparameters import (
     is_concrete,
     tick,
 )
-from optgrad.transforms.rate import RateState, rate_rule
-from optgrad.transforms.stage import Role, Stage, stage
+from optgrad.transforms.order import Mark, Role
+from optgrad.transforms.rate import rate_rule
+from optgrad.transforms.recorded_rate import RateState
+from optgrad.transforms.stage import Stage, stage
 
 _schedule = stage(Role.RATE)
 
@@ -46,9 +48,9 @@ class Schedule(Stage):
                 return RateState(tick(updates.step), made(updates))
             return scale(updates, state, params, **extra_args)
 
-        made = cls(init, update)
+        made = cls._labelled(init, update)
         made.formula = formula
-        made.roles = ((Role.RATE, "schedule"),)
+        made.roles = (Mark(Role.RATE, "schedule"),)
         return made
 
     def __call__(self, step: Any, **_: Any) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optgrad.transforms.foreign import maker_of, marks_of, records_rate
 from optgrad.transforms.hyperparameters import (
     Count,
     Hyperparameter,
@@ -26,31 +27,11 @@ from optgrad.transforms.leaves import (
     traced_once,
 )
 from optgrad.transforms.moments import weighted_sum
-from optgrad.transforms.stage import Role, Stage, stage
+from optgrad.transforms.order import Role, check_order, in_branches, in_series
+from optgrad.transforms.recorded_rate import UnrecordedScaleState
+from optgrad.transforms.stage import Stage, is_stage, stage
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
-_AFTER_THE_RATE = {
-    Role.RATE: "each flips the sign, so together they would climb the loss. Keep one; to schedule "
-    "an optimizer, pass the schedule as its learning_rate",
-    Role.PENALTY: "there it would grow the weights. Move it before the learning-rate stage",
-    Role.NORMALIZER: "there it would cancel the rate. Move it before the learning-rate stage",
-}
-
-
-def _check_order(roles: tuple[tuple[Role, str], ...]) -> None:
-    rate = proximal = None
-    for role, name in roles:
-        if rate and role in _AFTER_THE_RATE:
-            raise ValueError(
-                f"{name} comes after the learning-rate stage {rate}: {_AFTER_THE_RATE[role]}."
-            )
-        if proximal and role is Role.RATE:
-            raise ValueError(
-                f"{proximal} comes before the learning-rate stage {name}, where it would not see "
-                "the step that it must shrink. Move it to the end."
-            )
-        rate = name if role is Role.RATE else rate
-        proximal = name if role is Role.PROXIMAL else proximal
 
 
 @stage()
@@ -60,28 +41,36 @@ def identity() -> Stage:
 
 
 def _checked_stage(candidate: Any) -> optax.GradientTransformationExtraArgs:
-    if not (hasattr(candidate, "init") and hasattr(candidate, "update")):
+    if not is_stage(candidate):
         raise TypeError(
             f"Expected a stage, but got {getattr(candidate, '__name__', candidate)!r}. Call a "
             "stage's function to make one, and wrap a rate in scale_by_learning_rate(...)."
         )
+    if isinstance(candidate, optax.MultiSteps):
+        # It takes extra arguments, but its type does not say so, and Optax would drop them.
+        return optax.GradientTransformationExtraArgs(candidate.init, candidate.update)
     return optax.with_extra_args_support(candidate)
 
 
 def chain(*stages: optax.GradientTransformation) -> Stage:
     """Apply the stages in order. They may be ours or Optax's.
 
-    Unlike `optax.chain`, this refuses an order of our stages that cannot descend, such as weight
-    decay after the learning rate, and computes in at least float32 from end to end.
+    Unlike `optax.chain`, this refuses an order that cannot descend, such as two learning rates or
+    weight decay after the rate, and computes in at least float32 from end to end.
 
     >>> import optgrad as og
     >>> og.chain(og.scale_by_momentum(0.9), og.cosine_decay(0.1, 100))
     chain(scale_by_momentum(decay=0.9), cosine_decay(init=0.1, total_steps=100, end=0.0))
     """
-    made = Stage.of(*optax.chain(*map(_checked_stage, stages or [optax.identity()])))
+    links = [_checked_stage(each) for each in stages or [optax.identity()]]
+    for position, each in enumerate(stages):
+        if maker_of(each.update) == "scale" and any(map(records_rate, stages[:position])):
+            # This tells `learning_rate` that it does not see the whole rate.
+            links[position] = links[position]._replace(init=lambda params: UnrecordedScaleState())
+    made = Stage.of(*optax.chain(*links))
     made.name, made.arguments, made.is_elementwise = "chain", {"stages": stages}, True
-    made.roles = tuple(role for each in stages for role in getattr(each, "roles", ()))
-    _check_order(made.roles)
+    made.roles = in_series(map(marks_of, stages))
+    check_order(made.roles)
     return made
 
 
@@ -125,7 +114,7 @@ def split(
         )
 
     made = Stage.of(init, update)
-    made.roles = getattr(inside, "roles", ()) or getattr(outside, "roles", ())
+    made.roles = in_branches(mask, {True: marks_of(inside), False: marks_of(outside)})
     return made
 
 
@@ -190,7 +179,12 @@ def mix(
     decay: Hyperparameter,
 ) -> Stage:
     """Feed g to both stages and return decay·first + (1 − decay)·second."""
-    return _side_by_side(lambda x, y, b: weighted_sum(x, y, b, complement(b)), first, second, decay)
+    made = _side_by_side(lambda x, y, b: weighted_sum(x, y, b, complement(b)), first, second, decay)
+    branches = [marks_of(first), marks_of(second)]
+    # A mix of two optimizers is an optimizer.
+    if all(any(mark.role is Role.RATE for mark in marks) for marks in branches):
+        made.roles = branches[0]
+    return made
 
 
 @stage()

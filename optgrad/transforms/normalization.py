@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.leaves import norm
+from optgrad.transforms.order import Role
 from optgrad.transforms.per_leaf import per_leaf
-from optgrad.transforms.stage import Role, Stage, stage
+from optgrad.transforms.stage import Stage, stage
 
 # Jordan's quintic. It trades exact orthogonality for speed: singular values end near 0.7 to 1.2.
 MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgrad.transforms.leaves import Tree, matrices_only
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage, is_stage, stage
 
 # Above this size, copying a leaf in and out costs more than the kernel launches that it saves.
 _SMALL = 4096
@@ -31,7 +31,7 @@ def _objections(transform: Any) -> Iterator[str]:
     if arguments.get("mask", matrices_only) is not matrices_only:
         yield f"the mask of {transform.name}"
     for inner in (*arguments.get("stages", ()), *arguments.values()):
-        if hasattr(inner, "update") and hasattr(inner, "init"):
+        if is_stage(inner):
             yield from _objections(inner)
 
 

@@ -1,38 +1,34 @@
 """The learning-rate stage, which turns a direction into a step downhill."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optgrad.transforms.hyperparameters import Count, Hyperparameter, start_count, tick, value_at
+from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
 from optgrad.transforms.leaves import Tree, leafwise
-from optgrad.transforms.stage import Role, Stage, stage
-
-
-class RateState(NamedTuple):
-    """The rate that the last update used, or that the first will use."""
-
-    step: Count
-    rate: jax.Array
+from optgrad.transforms.order import Mark, Role
+from optgrad.transforms.recorded_rate import FactorState, RateState, rate_in_effect
+from optgrad.transforms.stage import Stage, stage
 
 
 def rate_rule(rate: Hyperparameter, sign: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The `init` and `update` that multiply by sign·rate."""
+    record = RateState if sign < 0 else FactorState
 
-    def init(params: Tree) -> RateState:
+    def init(params: Tree) -> Any:
         count = start_count(rate)
-        return RateState(count, jnp.asarray(value_at(rate, count), jnp.result_type(float)))
+        return record(count, jnp.asarray(value_at(rate, count), jnp.result_type(float)))
 
-    def update(g: Tree, state: RateState, params: Tree, **_: Any) -> tuple[Tree, RateState]:
+    def update(g: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         value = value_at(rate, state.step)
         factor = sign * value
         used = jnp.asarray(value, state.rate.dtype)
         if isinstance(value, float):
             # Returning a bare constant would cost XLA two copies and a new buffer at every step.
             used = jnp.where(state.rate == used, state.rate, used)
-        return leafwise(lambda x: factor * x, g), RateState(tick(state.step), used)
+        return leafwise(lambda x: factor * x, g), record(tick(state.step), used)
 
     return init, update
 
@@ -46,7 +42,7 @@ def scale_by_learning_rate(
     made = Stage.of(
         *rate_rule(1 if learning_rate is None else learning_rate, -1 if descends else 1)
     )
-    made.roles = ((Role.RATE, ""),) if descends else ()
+    made.roles = (Mark(Role.RATE if descends else Role.SCALE, ""),)
     return made
 
 
@@ -54,19 +50,16 @@ def learning_rate(state: Any) -> jax.Array:
     """The rate that the last update used, or before any update the rate of the first.
 
     It finds our learning-rate stages and the `learning_rate` of `optax.inject_hyperparams`, however
-    deeply they are nested. If there are several, it reads the first.
+    deeply they are nested, and multiplies by the factors that the state records, such as those of
+    `optax.contrib.reduce_on_plateau` and of a line search. If different leaves have different
+    optimizers, it reads the first.
+
+    Raises:
+        ValueError: If the state records no rate, or shows a factor whose value it does not hold,
+            such as that of `optax.scale_by_schedule`.
 
     >>> import optgrad as og
     >>> float(learning_rate(og.adam(0.5).init(1.0)))
     0.5
     """
-
-    def has_rate(node: Any) -> bool:
-        return isinstance(node, RateState) or "learning_rate" in getattr(node, "hyperparams", ())
-
-    for node in filter(has_rate, jax.tree.leaves(state, is_leaf=has_rate)):
-        return node.rate if isinstance(node, RateState) else node.hyperparams["learning_rate"]
-    raise ValueError(
-        "This state records no learning rate. Use one of optgrad's optimizers or schedules, or "
-        "wrap Optax's in optax.inject_hyperparams."
-    )
+    return rate_in_effect(state)

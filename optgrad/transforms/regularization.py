@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.leaves import Mask, Tree, select, squared_magnitude, trainable
+from optgrad.transforms.order import Role
 from optgrad.transforms.per_leaf import per_leaf
-from optgrad.transforms.stage import Role, Stage, stage
+from optgrad.transforms.stage import Stage, stage
 
 
 def l1_penalty(params: Tree, mask: Mask | None = None) -> jax.Array:

@@ -11,7 +11,8 @@ import optax
 
 from optgrad.transforms.hyperparameters import Hyperparameter, tick, value_at
 from optgrad.transforms.leaves import Tree
-from optgrad.transforms.stage import Role, Stage, stage
+from optgrad.transforms.order import Role
+from optgrad.transforms.stage import Stage, stage
 
 # Rechenberg's rule: these balance when one trial in five succeeds.
 _GROWTH = 1.5

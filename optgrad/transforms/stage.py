@@ -1,6 +1,5 @@
 """The `Stage` type: an Optax transformation that knows its name and handles every kind of leaf."""
 
-import enum
 import functools
 import inspect
 import textwrap
@@ -14,20 +13,13 @@ import optax
 
 from optgrad.transforms.hyperparameters import Count, checked, is_concrete
 from optgrad.transforms.leaves import Tree, has_dtype, is_none, leafwise, restored, trainable, widen
+from optgrad.transforms.order import Mark, Marks, in_branches
+from optgrad.transforms.order import Role as Role
 
 P = ParamSpec("P")
 S = TypeVar("S", bound="Stage")
 
 _REPR_WIDTH = 88
-
-
-class Role(enum.Enum):
-    """What a stage does that ties it to one side of the learning rate in a chain."""
-
-    RATE = enum.auto()
-    PENALTY = enum.auto()
-    NORMALIZER = enum.auto()
-    PROXIMAL = enum.auto()
 
 
 class CountState(NamedTuple):
@@ -41,9 +33,25 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     name: str = "Stage"
     arguments: Mapping[str, Any] = MappingProxyType({})
-    roles: tuple[tuple[Role, str], ...] = ()
+    roles: Marks = ()
     # Whether its own rule treats each number alike, whichever leaf it is in. See `packed`.
     is_elementwise: bool = False
+
+    def __new__(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
+        made: Self = super().__new__(cls, init, update)
+        made.__dict__.update(labels_of(update))
+        return made
+
+    @classmethod
+    def _labelled(cls, init: Callable[..., Any], update: Any) -> Self:
+        """A stage whose attributes, present and future, can also be reached from its `update`.
+
+        A stage is a named tuple. `jax.tree.map` and Flax rebuild one from its two functions, and
+        `optax.chain` keeps only those, so whatever is to last must travel with them.
+        """
+        made = cls(init, update)
+        update.optgrad_labels = vars(made)
+        return made
 
     @classmethod
     def of(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
@@ -70,7 +78,7 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 jax.tree.map(_carried, state, new_state),
             )
 
-        return cls(guarded_init, guarded_update)
+        return cls._labelled(guarded_init, guarded_update)
 
     def __repr__(self) -> str:
         parts = [repr(stage) for stage in self.arguments.get("stages", ())]
@@ -80,6 +88,16 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             return line
         body = textwrap.indent(",\n".join(parts), "    ")
         return f"{self.name}(\n{body},\n)"
+
+
+def labels_of(update: Any) -> Mapping[str, Any]:
+    """The attributes of the stage of ours that an `update` function belongs to, if any."""
+    return getattr(update, "optgrad_labels", {})
+
+
+def is_stage(candidate: Any) -> bool:
+    """Whether something has the two functions of an Optax transformation."""
+    return hasattr(candidate, "init") and hasattr(candidate, "update")
 
 
 def _on_whole_tree(value_fn: Callable[..., Any], params: Tree) -> Callable[..., Any]:
@@ -140,8 +158,10 @@ def stage(
                 for name, parameter in parameters.items()
                 if name in defaults or given.get(name, parameter.default) is not parameter.default
             }
-            roles = [role] if role else [inner for inner, _ in made.roles]
-            made.roles = tuple((each, made.name) for each in roles)
+            marks = (Mark(role, ""),) if role else made.roles
+            if role and given.get("mask") is not None:
+                marks = in_branches(given["mask"], {True: marks, False: ()})
+            made.roles = tuple(mark._replace(name=made.name) for mark in marks)
             return made
 
         return checked(labelled)
