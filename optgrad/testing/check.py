@@ -1,5 +1,7 @@
 """Check every property of a transformation, and report all that are broken."""
 
+import inspect
+import numbers
 import textwrap
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -7,6 +9,11 @@ from typing import Any
 import jax
 
 from optgrad.testing.subject import Subject
+
+# Past the round numbers at which rules switch phase, and still only milliseconds once compiled.
+_DEFAULT_STEPS = 2100
+# The checks that are not long take this many.
+_FEWEST_STEPS = 3
 
 
 class PropertyError(AssertionError):
@@ -18,6 +25,15 @@ class PropertyError(AssertionError):
         super().__init__("\n".join([f"Broken: {', '.join(failures)}", *parts]))
 
 
+def _run_length(steps: Any, is_shared: bool) -> int:
+    if isinstance(steps, numbers.Integral) and int(steps) > 0:
+        return max(int(steps), _FEWEST_STEPS)
+    # A factory's own `steps` need not be a length at all.
+    if steps is None or is_shared:
+        return _DEFAULT_STEPS
+    raise ValueError(f"steps={steps!r} is out of range: it must be a whole number above 0.")
+
+
 def check_transform(
     factory: Callable[..., Any],
     /,
@@ -25,6 +41,7 @@ def check_transform(
     also: Collection[str] = (),
     skip: Collection[str] = (),
     static: Collection[str] = (),
+    steps: int | None = None,
     **hyperparams: Any,
 ) -> None:
     """Check that `factory(**hyperparams)` is a sound transformation.
@@ -37,6 +54,8 @@ def check_transform(
         also: More properties: "scale_invariant", "permutation_equivariant" or "descends".
         skip: Properties to leave out.
         static: Numeric hyperparameters that are not meant to be traced, such as a loop count.
+        steps: The length of the long runs of "finite" and "jit", by default 2,100. If `factory` has
+            an argument of this name, it gets the value too. Steps count from 0.
         **hyperparams: Typical values. Those that are numbers are also mapped and differentiated.
 
     Raises:
@@ -52,7 +71,10 @@ def check_transform(
     for name in (*also, *skip):
         if name not in known:
             raise ValueError(f"There is no property {name!r}. Known: {', '.join(known)}.")
-    subject, failures = Subject(factory, hyperparams, static), {}
+    is_shared = steps is not None and "steps" in inspect.signature(factory).parameters
+    if is_shared:
+        hyperparams["steps"] = steps
+    subject, failures = Subject(factory, hyperparams, static, _run_length(steps, is_shared)), {}
     subject.make()
     for name in dict.fromkeys(name for name in (*ALWAYS, *also) if name not in skip):
         try:

@@ -52,11 +52,14 @@ def _snapshot(leaf: Any) -> bytes:
 
 
 def jit(subject: Subject) -> None:
-    """Jitted updates equal eager ones."""
+    """Jitted updates equal eager ones, at first and at chosen steps of a long run."""
     inputs = subject.inputs()
     _assert_close(
         subject.jitted(*inputs), stepped(subject.make(), *inputs), "jit differs from eager"
     )
+    if run := subject.long_run:
+        fault = run.differs_from_eager(next(subject.histories(run)))
+        _require(not fault, f"jit differs from eager: {fault}")
 
 
 def traces_once(subject: Subject) -> None:
@@ -129,15 +132,25 @@ def stable_state(subject: Subject) -> None:
 
 
 def finite(subject: Subject) -> None:
-    """Updates are finite on zero, tiny and huge gradients, and on zero parameters."""
+    """Updates are finite on zero, tiny and huge gradients, and on zero parameters.
+
+    Over a long run they stay finite, and so does the state.
+    """
     cases = [(0, 1), (_TINY, 1), (_HUGE, 1), (np.array([0, 1]), 1), (1, 0), (0, 0)]
     for scale, weight_scale in cases:
         params, gradients = subject.inputs(scale=scale)
         params = jax.tree.map(lambda w, by=weight_scale: w * by, params)
         subject.note(params, gradients)
         updates = subject.jitted(params, gradients)
-        is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(updates))
-        _require(is_finite, f"the updates are {show(updates)}")
+        for step, each in enumerate(updates):
+            for path, leaf in jax.tree.leaves_with_path(each):
+                where = f"at step {step}, updates{jax.tree_util.keystr(path)}"
+                _require(np.isfinite(leaf).all(), f"{where} is {show(leaf)}")
+    if run := subject.long_run:
+        initial_state = run.transform.init(run.params)
+        for history in subject.histories(run):
+            fault = run.first_not_finite(history, initial_state)
+            _require(not fault, f"{fault}")
 
 
 def differentiable(subject: Subject) -> None:

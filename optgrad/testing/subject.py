@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgrad.testing.long_run import GRADIENTS, History, LongRun
 from optgrad.testing.trials import Tree, show, stepped, update
 
 _PARAMS = {"b": [0.5, -1.5], "w": [[1.0, -2.0], [0.25, 3.0], [-0.75, 2.0]]}
@@ -25,12 +26,14 @@ class Subject:
     """What a property is checked on.
 
     Attributes:
+        steps: The length of a long run.
         trying: The input that was last asked for, which reproduces a failure.
     """
 
     factory: Callable[..., Any]
     hyperparams: Mapping[str, Any]
     static: Collection[str]
+    steps: int
     trying: str = ""
 
     def make(self, **changes: Any) -> Any:
@@ -73,6 +76,29 @@ class Subject:
         """The updates from one jitted `update`, which all properties share."""
         transform, step, _ = self._compiled
         return stepped(transform, params, gradients, lambda _, *arguments: step(*arguments))
+
+    @functools.cached_property
+    def long_run(self) -> LongRun | None:
+        """The steps after the first, or None if no loop can carry the state.
+
+        The first step is taken apart because it may settle the state's types. If later steps change
+        them too, that is for the property `stable_state` to report.
+        """
+        (transform, step, _), (params, gradients) = self._compiled, self.inputs()
+        _, state = step(gradients[0], transform.init(params), params)
+        _, next_state = step(gradients[1], state, params)
+        types = [
+            (jax.tree.structure(each), [(x.shape, x.dtype) for x in jax.tree.leaves(each)])
+            for each in (state, next_state)
+        ]
+        return LongRun(transform, params, state, first_step=1) if types[0] == types[1] else None
+
+    def histories(self, run: LongRun) -> Iterator[History]:
+        """The long run on each kind of gradient in turn, the noisy kind first."""
+        for kind, make_gradients in GRADIENTS.items():
+            first = self.inputs()[1][:1]
+            self.note(run.params, first, f"{self.steps:,} steps: these grads and then {kind}")
+            yield run.history(make_gradients(run.params, self.steps - run.first_step))
 
     @property
     def traces(self) -> int:

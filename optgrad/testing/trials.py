@@ -10,7 +10,7 @@ import optax
 Tree: TypeAlias = Any
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
 
 
@@ -19,7 +19,7 @@ def update(transform: Any, grads: Tree, state: Any, params: Tree) -> tuple[Tree,
 
     def value_fn(trial: Tree) -> Any:
         leaves = zip(*map(jax.tree.leaves, (grads, params, trial)), strict=True)
-        terms = (jnp.sum((new - w) * (g + (new - w) / 2)) for g, w, new in leaves if _is_float(w))
+        terms = (jnp.sum((new - w) * (g + (new - w) / 2)) for g, w, new in leaves if is_float(w))
         return sum(terms, jnp.asarray(1.0))
 
     extra_args = {"value": jnp.asarray(1.0), "grad": grads, "value_fn": value_fn}
