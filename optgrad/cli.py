@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import optgrad as og
+from optgrad import cli_axes
 
 _TASKS = ("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "bowl", "saddle", "rosenbrock")
 _AS_THEY_ARE = ("rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon")
@@ -23,6 +24,8 @@ _OPTIMIZERS: dict[str, Callable[..., Any]] = {
 }
 _DEFAULT_OPTIMIZERS = ["sgd", "rmsprop", "adam", "adamw"]
 _DEFAULT_AXES = {"lr": "1e-4:10:16", "weight_decay": "0.001,0.01,0.1,1"}
+# The names by which an optimizer takes its learning rate, in order of preference.
+_RATE_NAMES = ("learning_rate", "lr", "step_size", "stepsize", "rate", "schedule")
 _OUTPUTS = ("results.csv", "curves.png", "sensitivity.png", "heatmap.png", "budget.png")
 
 
@@ -43,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=_DEFAULT_OPTIMIZERS,
         metavar="NAME",
-        help=f"{', '.join(_OPTIMIZERS)}, or module:attribute for a function of learning_rate",
+        help=f"{', '.join(_OPTIMIZERS)}, or module:attribute for a function of learning_rate. "
+        f"Default: {' '.join(_DEFAULT_OPTIMIZERS)}",
     )
     sweep.add_argument(
         "--axis",
@@ -55,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--steps", type=int, default=500)
     sweep.add_argument("--seeds", type=int, default=3)
+    # Otherwise argparse would take `--seed 42` as short for `--seeds 42`.
+    sweep.add_argument("--seed", help=argparse.SUPPRESS)
     sweep.add_argument("--no-progress", action="store_true", help="hide the progress bar")
     report = commands.add_parser("report", help="print a stored sweep's table, and redraw it")
     report.set_defaults(run=lambda options: _report(og.load(options.directory), options.directory))
@@ -74,37 +80,77 @@ def _resolve(kind: str, name: str, built_in: dict[str, Any]) -> Any:
     return getattr(importlib.import_module(module), attribute)
 
 
-def _value(text: str) -> Any:
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            pass
-    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+def _rate_parameter(name: str, optimizer: Any) -> inspect.Parameter:
+    """The argument by which an optimizer's function takes its learning rate."""
+    if not callable(optimizer) or hasattr(optimizer, "update"):
+        raise TypeError(
+            f"The optimizer {name} must be a function of learning_rate, but is of type "
+            f"{type(optimizer).__name__}. Name the function that makes it."
+        )
+    parameters = inspect.signature(optimizer).parameters
+    for known in _RATE_NAMES:
+        if known in parameters:
+            return parameters[known]
+    named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    # Under another name, the rate is the only argument, or the first and has no default.
+    is_open = len(named) < len(parameters)
+    if named and (named[0].default is named[0].empty or (len(named) == 1 and not is_open)):
+        return named[0]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return inspect.Parameter("learning_rate", inspect.Parameter.KEYWORD_ONLY)
+    if is_open and not named:
+        return inspect.Parameter("learning_rate", inspect.Parameter.POSITIONAL_ONLY)
+    raise TypeError(
+        f"The optimizer {name} takes ({', '.join(parameters)}), and it is not clear which is the "
+        "learning rate. Call that argument learning_rate."
+    )
 
 
-def _values(text: str) -> list[Any]:
-    if ":" not in text:
-        return [_value(part.strip()) for part in text.split(",") if part.strip()]
-    parts = [_value(part) for part in text.split(":")]
-    if len(parts) != 3 or not all(type(part) in (int, float) for part in parts):
-        raise ValueError(f"A range is written low:high:count, but got {text!r}.")
-    return og.log_range(*parts).tolist()  # type: ignore[no-any-return]
-
-
-def _scheduled(optimizer: Callable[..., Any], steps: int) -> Callable[..., Any]:
+def _scheduled(name: str, optimizer: Callable[..., Any], steps: int) -> Callable[..., Any]:
     """The optimizer as a function of its peak rate `lr`, its warmup and its own arguments."""
+    rate, parameters = _rate_parameter(name, optimizer), inspect.signature(optimizer).parameters
+    own_warmup = parameters.get("warmup_steps")
+    needs_warmup = own_warmup is not None and own_warmup.default is own_warmup.empty
 
     def make(lr: float, warmup_steps: int = steps // 10, **others: Any) -> Any:
-        return optimizer(og.warmup_cosine(lr, warmup_steps, steps), **others)
+        schedule = og.warmup_cosine(lr, warmup_steps, steps)
+        if needs_warmup:
+            others["warmup_steps"] = warmup_steps
+        if rate.kind is rate.POSITIONAL_ONLY:
+            return optimizer(schedule, **others)
+        return optimizer(**{rate.name: schedule}, **others)
 
     ours = list(inspect.signature(make).parameters.values())[:2]
-    theirs = list(inspect.signature(optimizer).parameters.values())[1:]
+    theirs = [
+        p
+        for p in parameters.values()
+        if p.name not in (rate.name, "lr", "warmup_steps") and p.kind is not p.VAR_POSITIONAL
+    ]
     named = [
         p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in ours + theirs
     ]
     make.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
     return make
+
+
+def _axes(given: list[str], task: Any, optimizers: list[Callable[..., Any]]) -> dict[str, Any]:
+    """The values of each axis: those given, and the defaults that some optimizer takes."""
+    texts: dict[str, str] = {}
+    for axis in given:
+        name, equals, text = (part.strip() for part in axis.partition("="))
+        if not equals:
+            raise ValueError(f"An axis is written NAME=VALUES, but got {axis!r}.")
+        name = "lr" if name == "learning_rate" else name
+        if name in texts:
+            raise ValueError(f"The axis {name} is given twice. List all its values in one --axis.")
+        texts[name] = text
+    taken = {name for each in optimizers for name in inspect.signature(each).parameters}
+    defaults = {name: text for name, text in _DEFAULT_AXES.items() if name in taken}
+    functions = [*optimizers, task] if callable(task) else optimizers
+    return {
+        name: cli_axes.values(name, text, cli_axes.kinds_of(name, functions))
+        for name, text in (defaults | texts).items()
+    }
 
 
 def _claim(out: Path, settings: str) -> None:
@@ -117,19 +163,15 @@ def _claim(out: Path, settings: str) -> None:
 
 
 def _sweep(options: argparse.Namespace) -> None:
+    if options.seed is not None:
+        raise ValueError("There is no --seed. Pass --seeds N to train with the seeds 0 to N - 1.")
     task = _resolve("task", options.task, {name: getattr(og.tasks, name) for name in _TASKS})
-    names = [name for given in options.optimizers for name in given.split(",")]
+    names = " ".join(options.optimizers).replace(",", " ").split()
     optimizers = {
-        n: _scheduled(_resolve("optimizer", n, _OPTIMIZERS), options.steps) for n in names
+        name: _scheduled(name, _resolve("optimizer", name, _OPTIMIZERS), options.steps)
+        for name in names
     }
-    taken = {name for each in optimizers.values() for name in inspect.signature(each).parameters}
-    texts = {name: text for name, text in _DEFAULT_AXES.items() if name in taken}
-    for given in options.axis:
-        name, equals, text = given.partition("=")
-        if not equals:
-            raise ValueError(f"An axis is written NAME=VALUES, but got {given!r}.")
-        texts["lr" if name == "learning_rate" else name] = text
-    axes = {name: _values(text) for name, text in texts.items()}
+    axes = _axes(options.axis, task, list(optimizers.values()))
     settings = json.dumps([options.task, names, axes, options.steps, options.seeds])
     out = options.out or Path("results", hashlib.sha256(settings.encode()).hexdigest()[:8])
     _claim(out, settings)

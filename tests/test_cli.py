@@ -3,10 +3,33 @@ import sys
 import pandas as pd
 import pytest
 
+import optgrad as og
+from optgrad import cli
 from optgrad.cli import main
 from tests.toys import output_of, start_python
 
 SMALL = ["sweep", "--task", "bowl", "--optimizers", "sgd", "adam", "--steps", "20", "--seeds", "1"]
+MADE = og.adam()
+
+
+def rate_second(b=0.9, learning_rate=0.1):
+    return og.sgd(learning_rate, b)
+
+
+def rate_by_keyword(*, warmup_steps=3, lr, b=0.9):
+    return og.sgd(lr, b)
+
+
+def rate_first(eta, b=0.9):
+    return og.sgd(eta, b)
+
+
+def unclear(b=0.9, eta=0.1):
+    return og.sgd(eta, b)
+
+
+def takes_all_kinds(learning_rate, size=1, mode="on", amount: float = 1, flag=False, other=None):
+    return og.sgd(learning_rate)
 
 
 def test_the_default_sweep_tunes_four_optimizers_on_digits(tmp_path, capsys):
@@ -51,6 +74,13 @@ def test_results_are_never_overwritten_by_another_sweep(tmp_path, monkeypatch, c
         (["--task", "cifar"], "no task 'cifar'"),
         (["--task", "nowhere:task"], "nowhere"),
         (["--steps", "0"], "steps=0"),
+        (["--axis", "nesterov=yes,nope"], "nesterov is a flag, but got 'nope'"),
+        (["--axis", "nesterov=1:2:2"], "nesterov is a flag"),
+        (["--axis", "lr=0.1,on"], "lr is a number"),
+        (["--axis", "lr=0.1", "--axis", "learning_rate=0.2"], "given twice"),
+        (["--seed", "42"], "--seeds N"),
+        (["--optimizers", "tests.test_cli:unclear"], "Call that argument learning_rate"),
+        (["--optimizers", "tests.test_cli:MADE"], "must be a function of learning_rate"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments, message):
@@ -58,6 +88,37 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments,
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_the_schedule_goes_to_the_learning_rate(tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "_figures", lambda result: {})
+    names = [f"tests.test_cli:rate_{where}" for where in ("second", "by_keyword", "first")]
+    arguments = ["--optimizers", *names, "--axis", "lr=0.01", "--out", str(tmp_path)]
+    assert main([*SMALL, *arguments]) == 0
+    losses = og.load(tmp_path).summary().set_index("optimizer").train_loss
+    assert losses[names].tolist() == pytest.approx([losses["sgd"]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("axis", "expected"),
+    [
+        ("flag=yes,No", [True, False]),
+        ("flag=off,y", [False, True]),
+        ("other=on,off,none,n", [True, False, None, "n"]),
+        ("mode=on,off", ["on", "off"]),
+        ("width=16:64:3", [16, 32, 64]),
+        ("width=1e1:1e2:3", [10, 32, 100]),
+        ("width=1e2", [100]),
+        ("size=1:3:5", [1, 2, 3]),
+        ("size=0.25:1:3", [0.25, 0.5, 1.0]),
+        ("other=8:32:3", [8, 16, 32]),
+        ("amount=1:4:3", [1.0, 2.0, 4.0]),
+        ("lr = 1:4:3", [1.0, 2.0, 4.0]),
+    ],
+)
+def test_values_are_of_the_kind_that_the_argument_takes(axis, expected):
+    axes = cli._axes([axis], og.tasks.moons, [cli._scheduled("all", takes_all_kinds, 10)])
+    assert repr(axes[axis.partition("=")[0].strip()]) == repr(expected)
 
 
 def test_a_sweep_where_everything_diverges_fails(tmp_path, capsys):
