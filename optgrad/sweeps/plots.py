@@ -29,7 +29,11 @@ def new_axes() -> Axes:
 
 def _text(label: Any) -> str:
     """A label as literal text: Matplotlib would read dollars as mathematics."""
-    return (f"{label:.3g}" if isinstance(label, float) else str(label)).replace("$", r"\$")
+    if isinstance(label, float):
+        # A value that was typed in is shown whole, since 0.9999 is not 1. The rest are rounded.
+        whole = f"{label:.5g}"
+        return whole if float(whole) == label else f"{label:.3g}"
+    return str(label).replace("$", r"\$")
 
 
 def _is_logarithmic(values: NDArray[Any]) -> bool:
@@ -53,18 +57,19 @@ def _positions(records: Records, name: str, rows: NDArray[np.intp], axis: Any) -
     if sweep_axis.is_ordered:
         numbers = sweep_axis.coordinate.astype(float)
         present = present[np.argsort(numbers[present])]
+    if sweep_axis.is_ordered and np.isfinite(numbers[present]).all():
         is_logarithmic = _is_logarithmic(numbers[present])
         if is_logarithmic:
             ax.set(**{f"{which}scale": "log"})
         is_even = len(present) > 1 and np.allclose(
-            np.diff(numbers[present], 2), 0, atol=0.01 * np.ptp(numbers)
+            np.diff(numbers[present], 2), 0, atol=0.01 * np.ptp(numbers[present])
         )
         if is_logarithmic or is_even or not records.configs.is_grid:
             if len(present) <= _MAX_TICKS // 2:
                 axis.set_ticks(numbers[present], [_text(sweep_axis.labels[c]) for c in present])
                 axis.set_ticks([], minor=True)
             return numbers
-    # Labels, and numbers such as 0, 0.01, 0.1, 1 that suit no scale, are spaced evenly.
+    # Labels, and numbers such as 0, 0.1, 1 or 1, 2, inf that suit no scale, are spaced evenly.
     positions = np.full(len(sweep_axis.labels), np.nan)
     positions[present] = np.arange(len(present))
     shown = present[:: -(-len(present) // _MAX_TICKS)]

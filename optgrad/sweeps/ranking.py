@@ -26,9 +26,10 @@ class Best:
         value: The metric's mean over seeds, after the last update.
         spread: The metric's standard deviation over seeds. NaN with one seed.
         metrics: The mean of every metric, the test split's included.
-        on_edge: The axes on which it has the lowest or highest value tried, so that a better one
-            may lie outside. A lowest value of 0 does not count.
-        next_to_divergence: The axes on which a neighbouring value diverged.
+        on_edge: The axes on which it has the lowest or highest value of those it was chosen from,
+            so that a better one may lie outside. A lowest value of 0 does not count, nor does an
+            infinite one.
+        next_to_divergence: The axes on which its neighbour among those values diverged.
     """
 
     hyperparams: Mapping[str, Any]
@@ -97,32 +98,82 @@ def winners(
     return {configs.axes[name].labels[code]: best.get(code) for code in present}
 
 
-def best_row(records: Records, scores: NDArray[np.float64], rows: NDArray[np.intp]) -> int:
+def best_row(
+    records: Records,
+    scores: NDArray[np.float64],
+    rows: NDArray[np.intp],
+    metric: str = "the metric",
+) -> int:
     """The row with the lowest mean score, or an error that says why there is none."""
     order = ranked(scores, rows)
-    if len(order):
-        return int(order[0])
-    diverged = records.diverged[rows]
     if not len(rows):
         raise ValueError("No configuration of the sweep has these values together.")
-    if diverged.any(axis=1).all():
-        what = "Every run diverged" if diverged.all() else "Every configuration has a diverged seed"
-        raise ValueError(f"{what}, so there is no best. Try lower learning rates.")
-    raise ValueError("No configuration has a final value for all its seeds, so there is no best.")
+    if not len(order):
+        raise ValueError(_why_unranked(records, rows, metric))
+    return int(order[0])
 
 
-def _surroundings(records: Records, row: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The axes on which the row is at an end, and those on which a neighbour diverged."""
+def _why_unranked(records: Records, rows: NDArray[np.intp], metric: str) -> str:
+    """Why none of the rows has a final mean, and what to do about it."""
+    diverged = records.diverged[rows]
+    # Each row is put down to the first of these that holds for it.
+    causes = [
+        (
+            (records.diverged_at[rows] == 0).any(axis=1),
+            "diverged at step 0, before any update",
+            "The first loss or weights are not finite: check init, the data and the loss.",
+        ),
+        (
+            diverged.any(axis=1),
+            "diverged" if diverged.all() else "had a seed that diverged",
+            "Try lower learning rates.",
+        ),
+        (
+            records.pruned[rows],
+            "ended early through pruning",
+            "Choose among more configurations, or sweep these without prune.",
+        ),
+        (
+            ~records.finished[rows].all(axis=1),
+            "stopped before the last step",
+            "Call the sweep again with its store to finish it.",
+        ),
+        (
+            np.ones(len(rows), bool),
+            f"ended with a mean of NaN for {metric}, without diverging",
+            "Check how that metric is computed, or rank by another.",
+        ),
+    ]
+    unexplained, found = np.ones(len(rows), bool), []
+    for holds, what, mend in causes:
+        if count := np.count_nonzero(holds & unexplained):
+            found.append((count, what, mend))
+        unexplained &= ~holds
+    mends = " ".join(mend for _, _, mend in found)
+    if len(found) == 1:
+        subject = "run" if found[0][1] == "diverged" else "configuration"
+        return f"Every {subject} {found[0][1]}, so there is no best. {mends}"
+    counts = "; ".join(f"{count:,} {what}" for count, what, _ in found)
+    return f"There is no best. Of {len(rows):,} configurations, {counts}. {mends}"
+
+
+def _surroundings(
+    records: Records, row: int, rivals: NDArray[np.intp]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The axes on which the row is outermost among its rivals, and where a neighbour diverged."""
     configs, on_edge, next_to_divergence = records.configs, [], []
     labels = configs.labels(row)
+    # On a grid the neighbours share every other value. Scattered points share an optimizer.
+    shared = [name for name in labels if name == "optimizer" or configs.is_grid]
     for name in (name for name in labels if configs.axes[name].is_ordered and name != "optimizer"):
-        # On a grid the neighbours share every other value. Scattered points share an optimizer.
-        shared = {k: v for k, v in labels.items() if k == "optimizer" or configs.is_grid}
-        line = configs.matching({k: v for k, v in shared.items() if k != name})
+        line = rivals[configs.codes[name][rivals] != UNUSED]
+        for other in (other for other in shared if other != name):
+            line = line[configs.codes[other][line] == configs.codes[other][row]]
         values = configs.axes[name].coordinate[configs.codes[name][line]]
         line, values = line[np.argsort(values)], np.sort(values)
         value = labels[name]
-        if values[0] < values[-1] and (value == values[-1] or value == values[0] != 0):
+        is_at_an_end = value == values[-1] or value == values[0] != 0
+        if values[0] < values[-1] and is_at_an_end and not math.isinf(value):
             on_edge.append(name)
         place = int(np.flatnonzero(line == row)[0])
         if configs.is_grid and records.diverged[line[max(place - 1, 0) : place + 2]].any():
@@ -130,11 +181,12 @@ def _surroundings(records: Records, row: int) -> tuple[tuple[str, ...], tuple[st
     return tuple(on_edge), tuple(next_to_divergence)
 
 
-def describe_best(records: Records, row: int, metric: str) -> Best:
-    """What there is to say about a winning row."""
+def describe_best(records: Records, row: int, metric: str, rivals: NDArray[np.intp]) -> Best:
+    """What there is to say about a row that won among `rivals`, which include it."""
     finals = {name: values[row, :, -1].astype(float) for name, values in records.metrics.items()}
     with np.errstate(invalid="ignore"):
         means = {name: float(values.mean()) for name, values in finals.items()}
         spread = float(finals[metric].std(ddof=1)) if records.seeds > 1 else math.nan
     hyperparams = records.configs.values(row)
-    return Best(hyperparams, metric, means[metric], spread, means, *_surroundings(records, row))
+    surroundings = _surroundings(records, row, rivals)
+    return Best(hyperparams, metric, means[metric], spread, means, *surroundings)

@@ -67,6 +67,10 @@ class Result:
         Each run also has `diverged`, `diverged_at` (NaN if it did not), `pruned` and `finished`.
         A random space has a `trial` dimension in place of its axes. xarray's reductions skip NaN,
         so write `.mean("seed", skipna=False)` to keep a diverged seed from dropping out.
+
+        Where optimizers share few of their values, most cells of that array would be gaps or
+        copies. If it would also be large, one dimension `configuration` stands for the axes. It is
+        indexed by all of them, so `.sel(optimizer="adam", lr=0.1)` still selects.
         """
         from optgrad.sweeps import tables
 
@@ -97,19 +101,24 @@ class Result:
 
         One with a diverged seed never wins. If there is no other, this raises a ValueError.
         """
-        row = ranking.best_row(self._records, self._scores(metric, maximize), self._rows(fixed))
-        return ranking.describe_best(self._records, row, self._metric(metric, maximize)[0])
+        name, rows = self._metric(metric, maximize)[0], self._rows(fixed)
+        row = ranking.best_row(self._records, self._scores(metric, maximize), rows, name)
+        return ranking.describe_best(self._records, row, name, rows)
 
     def best_per(
         self, axis: str, metric: str | None = None, *, maximize: bool | None = None, **fixed: Any
     ) -> dict[Any, Best | None]:
-        """The best configuration for each value of an axis, or None where all have diverged."""
+        """The best configuration for each value of an axis, or None where none can be ranked."""
         name, scores = self._metric(metric, maximize)[0], self._scores(metric, maximize)
-        rows = ranking.winners(self._records, scores, self._rows(fixed, axis), axis)
-        return {
-            label: None if row is None else ranking.describe_best(self._records, row, name)
-            for label, row in rows.items()
-        }
+        rows = self._rows(fixed, axis)
+        codes = self._records.configs.codes[axis]
+
+        def describe(row: int) -> Best:
+            rivals = rows[codes[rows] == codes[row]]
+            return ranking.describe_best(self._records, row, name, rivals)
+
+        winners = ranking.winners(self._records, scores, rows, axis)
+        return {label: None if row is None else describe(row) for label, row in winners.items()}
 
     def budget(
         self,
@@ -139,7 +148,7 @@ class Result:
             raise ValueError("A budget needs every run to be finished, and none pruned.")
         if not 0 < level < 1:
             raise ValueError(f"level={level} is out of range: it must be in (0, 1).")
-        ranking.best_row(records, self._scores(metric, maximize), self._rows({}))
+        ranking.best_row(records, self._scores(metric, maximize), self._rows({}), name)
         asked = report or name.partition("_")[2]
         on_test = f"test_{asked}"
         reported = on_test if on_test in records.metrics else self._metric(report or name, True)[0]
