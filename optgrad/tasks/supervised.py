@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack
 
 import jax
-import jax.numpy as jnp
-import optax
 
 from optgrad.sweeps.task import Task, Tree
+from optgrad.tasks.labels import Labels
+from optgrad.tasks.scoring import Scoring
 
 
 class Options(TypedDict, total=False):
@@ -16,68 +16,44 @@ class Options(TypedDict, total=False):
     validation: Tree
     test: Tree
     batch_size: int | None
-    loss: Callable[[Any, Any], Any]
-    metrics: Callable[[Any, Any], Mapping[str, Any]]
-    penalty: Callable[[Tree], Any]
+    loss: Callable[[Any, Any], Any] | None
+    metrics: Callable[[Any, Any], Mapping[str, Any]] | None
+    penalty: Callable[[Tree], Any] | None
 
 
-def _is_labels(targets: Any) -> bool:
-    return not jnp.issubdtype(targets.dtype, jnp.inexact)
-
-
-def _default_loss(outputs: Any, targets: Any) -> Any:
-    if _is_labels(targets):
-        if outputs.shape[:-1] != targets.shape or outputs.shape[-1] < 2:
-            raise ValueError(
-                f"Integer labels of shape {targets.shape} need a logit for each of two or more "
-                f"classes, but the model gives shape {outputs.shape}. Or pass loss=."
-            )
-        return optax.softmax_cross_entropy_with_integer_labels(outputs, targets.astype(int))
-    if outputs.shape not in (targets.shape, (*targets.shape, 1)):
-        raise ValueError(
-            f"The model gives shape {outputs.shape} for float targets of shape {targets.shape}. "
-            "For classification, make the labels integers. Or pass loss=."
-        )
-    return optax.squared_error(outputs.reshape(targets.shape), targets)
-
-
-def _accuracy(outputs: Any, targets: Any) -> dict[str, Any]:
-    is_classification = _is_labels(targets) and outputs.shape[:-1] == targets.shape
-    return {"accuracy": outputs.argmax(-1) == targets} if is_classification else {}
-
-
-def assemble(
-    init: Callable[[jax.Array], Tree],
-    apply: Callable[..., Any],
-    train: Tree,
-    options: Options,
-    has_state: bool,
-    build: Callable[[Tree], Any] | None = None,
-) -> Task:
-    """Like `supervised`. With state, `apply` maps (params, state, x, key) to (outputs, state)."""
-    for name in options.keys() - Options.__annotations__:
+def as_pair(what: str, data: Tree) -> tuple[Tree, Tree]:
+    """The inputs and targets of a split or batch."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        length = f" of length {len(data)}" if hasattr(data, "__len__") else ""
         raise TypeError(
-            f"There is no option {name!r}. Known: {', '.join(Options.__annotations__)}."
+            f"{what} must be a pair (x, y), but is a {type(data).__name__}{length}. Group several "
+            "inputs or targets, as in ((tokens, mask), y)."
         )
-    criterion, measure = options.get("loss", _default_loss), options.get("metrics", _accuracy)
+    return data[0], data[1]
 
-    def run(model: list[Tree], x: Any, key: Any) -> Any:
-        return apply(*model, x, key) if has_state else (apply(*model, x, key), None)
 
-    def loss(*arguments: Any) -> Any:
-        *model, (x, y), key = arguments
-        outputs, state = run(model, x, key)
-        value = jnp.mean(criterion(outputs, y))
-        if key is not None and "penalty" in options:
-            value += options["penalty"](model[0])
-        return (value, state) if has_state else value
+class Objective:
+    """What the options say about a task: its data, and how outputs and weights are scored."""
 
-    def metrics(*arguments: Any) -> dict[str, Any]:
-        *model, (x, y) = arguments
-        return {name: jnp.mean(v) for name, v in measure(run(model, x, None)[0], y).items()}
+    def __init__(self, train: Tree, options: Options) -> None:
+        for name, value in options.items():
+            if name not in Options.__annotations__:
+                known = ", ".join(Options.__annotations__)
+                raise TypeError(f"There is no option {name!r}. Known: {known}.")
+            if name in ("loss", "metrics", "penalty") and not (value is None or callable(value)):
+                raise TypeError(f"{name} must be a function, but is {value!r}.")
+        held_out = {"validation": options.get("validation"), "test": options.get("test")}
+        splits = {"train": train} | {k: data for k, data in held_out.items() if data is not None}
+        for name, data in splits.items():
+            if not callable(data):
+                as_pair(name, data)
+        self.data: dict[str, Any] = splits | {"batch_size": options.get("batch_size")}
+        self.scoring = Scoring(Labels(splits), options.get("loss"), options.get("metrics"))
+        self.penalty = options.get("penalty")
 
-    splits = options.get("validation"), options.get("test")
-    return Task(init, loss, train, *splits, options.get("batch_size"), metrics, has_state, build)
+    def penalized(self, loss: jax.Array, params: Tree, key: Any) -> jax.Array:
+        """The loss, plus the penalty in training."""
+        return loss if key is None or self.penalty is None else loss + self.penalty(params)
 
 
 def supervised(
@@ -93,8 +69,19 @@ def supervised(
         apply: The model. Its key is None when evaluating.
         train: (x, y), or a function from a key to a batch of them.
         **options: `validation`, `test` and `batch_size`, as for `Task`. `loss(outputs, y)` is
-            cross-entropy for integer labels and squared error otherwise. `metrics(outputs, y)` is
-            accuracy for integer labels. Both are averaged. `penalty(params)` is added to the loss
-            in training only, so recorded losses compare across its strengths.
+            cross-entropy for integer labels, which count from 0, and squared error otherwise.
+            `metrics(outputs, y)` is accuracy where the labels are the model's classes. Both are
+            averaged. `penalty(params)` is added to the loss in training only, so recorded losses
+            compare across its strengths.
     """
-    return assemble(init, apply, train, options, has_state=False)
+    objective = Objective(train, options)
+
+    def loss(params: Tree, batch: Tree, key: Any) -> jax.Array:
+        x, y = as_pair("A batch", batch)
+        return objective.penalized(objective.scoring.loss(apply(params, x, key), y), params, key)
+
+    def metrics(params: Tree, batch: Tree) -> dict[str, jax.Array]:
+        x, y = as_pair("A batch", batch)
+        return objective.scoring.metrics(apply(params, x, None), y)
+
+    return Task(init, loss, metrics=metrics, **objective.data)
