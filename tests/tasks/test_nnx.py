@@ -94,12 +94,21 @@ def test_arrays_and_variables_are_carried_records_are_dropped_and_weights_stay_t
     assert_close(model.position, np.sin([0, 1, 2]))
 
 
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.drop = Linear(3, 3, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+        self.position = jnp.sin(jnp.arange(3.0))
+
+    def __call__(self, x):
+        return self.drop(self.linear(x + self.position))
+
+
 class Stack(nnx.Module):
     def __init__(self, rngs):
         @nnx.split_rngs(splits=2)
         @nnx.vmap
         def layers(rngs):
-            return nnx.Sequential(Linear(3, 3, rngs=rngs), nnx.Dropout(0.3, rngs=rngs))
+            return Block(rngs)
 
         self.layers, self.out, self.rngs = layers(rngs), Linear(3, 2, rngs=rngs), rngs
 

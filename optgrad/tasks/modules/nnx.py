@@ -36,15 +36,34 @@ def _split(model: Any) -> Any:
     return nnx.split(model, nnx.Param, nnx.RngState, ...)
 
 
-def _mark_arrays_as_data(model: Any) -> None:
-    """Flax files an array attribute as data, but as static if it was computed under a trace."""
+def _traced_attributes(model: Any) -> list[tuple[Any, str]]:
+    """The plain array attributes that were computed under a trace, each with its holder."""
     from flax import nnx
 
     holders = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Pytree)]
-    for holder in holders:
-        for name, value in list(vars(holder).items()):
-            if has_tracers(jax.tree.leaves(value, is_leaf=nnx.is_data)):
-                setattr(holder, name, nnx.data(value))
+    return [
+        (holder, name)
+        for holder in holders
+        for name, value in vars(holder).items()
+        if has_tracers(jax.tree.leaves(value, is_leaf=nnx.is_data))
+    ]
+
+
+def _made(make: Callable[[Any], Any], key: jax.Array) -> Any:
+    """The model, with its plain arrays filed as data, as they are when it is made untraced."""
+    from flax import nnx
+
+    model = make(nnx.Rngs(key))
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"make must return an nnx.Module, but returned {type(model).__name__}.")
+    # Flax files a traced array as static, and `nnx.vmap` then leaves it out of a stack of layers.
+    # Computing constants on the spot avoids that, but is too slow to do for every model.
+    if _traced_attributes(model):
+        with jax.ensure_compile_time_eval():
+            model = make(nnx.Rngs(key))
+    for holder, name in _traced_attributes(model):
+        setattr(holder, name, nnx.data(getattr(holder, name)))
+    return model
 
 
 def _set_mode(model: Any, is_training: bool) -> None:
@@ -151,12 +170,7 @@ class _Nnx:
     make: Callable[[Any], Any]
 
     def _make_parts(self, key: jax.Array) -> tuple[tuple[Any, list[str]], list[Tree]]:
-        from flax import nnx
-
-        model = self.make(nnx.Rngs(key))
-        if not isinstance(model, nnx.Module):
-            raise TypeError(f"make must return an nnx.Module, but returned {type(model).__name__}.")
-        _mark_arrays_as_data(model)
+        model = _made(self.make, key)
         graph, params, streams, state = _split(model)
         call = Call(model)
         key_arguments = call.key_names + (["rngs"] if "rngs" in call.parameters else [])
