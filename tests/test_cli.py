@@ -93,7 +93,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments,
 def test_the_schedule_goes_to_the_learning_rate(tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "_figures", lambda result: {})
     names = [f"tests.test_cli:rate_{where}" for where in ("second", "by_keyword", "first")]
-    arguments = ["--optimizers", *names, "--axis", "lr=0.01", "--out", str(tmp_path)]
+    arguments = ["--optimizers", "sgd", *names, "--axis", "lr=0.01", "--out", str(tmp_path)]
     assert main([*SMALL, *arguments]) == 0
     losses = og.load(tmp_path).summary().set_index("optimizer").train_loss
     assert losses[names].tolist() == pytest.approx([losses["sgd"]] * 3)
