@@ -45,7 +45,7 @@ def render():
     sections = {title: [] for title in SECTIONS.values()}
     for prefix, module in {"": og, "tasks.": og.tasks, "testing.": og.testing}.items():
         for name in module.__all__:
-            if not inspect.ismodule(thing := getattr(module, name)):
+            if callable(thing := getattr(module, name)):
                 sections[SECTIONS[thing.__module__.split(".")[1]]].append(
                     entry(prefix + name, thing)
                 )

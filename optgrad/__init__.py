@@ -34,6 +34,7 @@ from optgrad.sweeps.sweep import load, run, sweep
 from optgrad.sweeps.task import Task
 from optgrad.transforms.adaptive import scale_by_adam, scale_by_rms
 from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, split, variance
+from optgrad.transforms.evaluation import eval_params
 from optgrad.transforms.leaves import matrices_only
 from optgrad.transforms.moments import (
     mean_square,
@@ -61,6 +62,7 @@ from optgrad.transforms.regularization import (
 )
 from optgrad.transforms.search import random_search
 from optgrad.transforms.stage import Stage
+from optgrad.version import __version__
 
 __all__ = [
     "Best",
@@ -74,6 +76,7 @@ __all__ = [
     "Stage",
     "StoreError",
     "Task",
+    "__version__",
     "adagrad",
     "adam",
     "adamw",
@@ -87,6 +90,7 @@ __all__ = [
     "cosine_decay",
     "curvature",
     "divide_by_root",
+    "eval_params",
     "exp_decay",
     "grad_norm",
     "grid",

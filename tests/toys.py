@@ -1,6 +1,7 @@
 """Small tasks that many tests share, so that their programs are compiled once."""
 
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +79,13 @@ def output_of(process):
         process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def peak_memory():
+    """The most bytes that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    status = Path("/proc/self/status")
+    # Linux's `ru_maxrss` starts from that of the parent.
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -8,11 +8,29 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, get_opaque_trace_state
 
+from optgrad.jaxprs.editing import edited
 from optgrad.jaxprs.fingerprints import fingerprint
 from optgrad.jaxprs.interpreter import interpret
+from optgrad.jaxprs.lapack import one_matrix_at_a_time
 
 # XLA's older code generator takes about half the time. Later versions of JAX do not have it.
 QUICK_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+@functools.cache
+def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
+    try:
+        jax.jit(lambda: None).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of the compiler options that this XLA has. They change speed, and nothing else."""
+    if _are_known(tuple(options.items())):
+        return options
+    return dict(option for option in options.items() if _are_known((option,)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +45,11 @@ def _jit(jaxpr: Jaxpr, options: dict[str, Any] | None = None) -> Any:
 
 @functools.lru_cache(maxsize=16)
 def _remembered_jit(keyed: _Keyed, backend: str) -> Any:
+    if backend != "cpu":
+        return _jit(keyed.jaxpr)
     # A direct call spends far longer on compiling than on running.
     options = QUICK_CPU_OPTIONS | {"xla_backend_optimization_level": 1}
-    return _jit(keyed.jaxpr, options if backend == "cpu" else None)
+    return _jit(edited(keyed.jaxpr, one_matrix_at_a_time), known_options(options))
 
 
 def _is_outermost() -> bool:
@@ -46,7 +66,8 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     inputs, jaxpr = [*traced.consts, *jax.tree.leaves(args)], traced.jaxpr
-    # Fingerprints leave out custom derivatives, which an outer transformation might still use.
+    # Compiler options need a top-level jit. And fingerprints leave out custom derivatives, which an
+    # outer transformation might still use.
     if _is_outermost():
         run = _remembered_jit(_Keyed(fingerprint(jaxpr), jaxpr), jax.default_backend())
     else:

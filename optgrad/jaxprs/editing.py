@@ -26,9 +26,10 @@ def edited(jaxpr: Jaxpr | ClosedJaxpr, edit: Edit) -> Any:
         return eqn if same(eqn.params.values(), params.values()) else eqn.replace(params=params)
 
     def visit(value: Any) -> Any:
-        if type(value) is tuple:
+        if isinstance(value, tuple):
             parts = tuple(map(visit, value))
-            return value if same(value, parts) else parts
+            # A linear solve keeps its jaxprs in a named tuple.
+            return value if same(value, parts) else getattr(value, "_make", tuple)(parts)
         if isinstance(value, Jaxpr | ClosedJaxpr) and id(value) not in done:
             if isinstance(value, Jaxpr):
                 eqns = edit(value.replace(eqns=list(map(inside, value.eqns))))
@@ -43,8 +44,19 @@ def edited(jaxpr: Jaxpr | ClosedJaxpr, edit: Edit) -> Any:
 
 def calling(eqn: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
     """An equation that gets the outputs of `eqn` by calling `function` on its inputs."""
-    (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in eqn.invars)).eqns
+    with eqn.ctx.manager:
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+
+def without_dead_code(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that an output depends on, or that have an effect."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def call_edited(function: Callable[..., Any], edit: Edit, *args: Any) -> Any:

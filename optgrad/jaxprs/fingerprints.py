@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from optgrad.jaxprs.interpreter import CALLS
+from optgrad.jaxprs.interpreter import CALLS, is_key
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
@@ -35,7 +35,7 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
         name = eqn.primitive.name
         # A call's derivative rules are made anew by every trace, and are never used again.
         params = eqn.params[CALLS[name]] if name in CALLS else sorted(eqn.params.items())
-        return eqn.primitive, _frozen(params), use(eqn.invars), define(eqn.outvars)
+        return eqn.primitive, eqn.ctx, _frozen(params), use(eqn.invars), define(eqn.outvars)
 
     inputs = define([*jaxpr.constvars, *jaxpr.invars])
     return inputs, tuple(map(step, jaxpr.eqns)), use(jaxpr.outvars)
@@ -61,7 +61,7 @@ def _frozen(value: Any) -> Hashable:
 
 def digest(array: Any) -> str:
     """A hash of an array's type, shape and contents."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return f"{array.dtype}{array.shape}{hashlib.sha256(contents.data).hexdigest()}"

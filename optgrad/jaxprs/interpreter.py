@@ -1,8 +1,7 @@
-"""Traced functions: running them under other rules, and sizing them."""
+"""Traced functions: reading them, and running them under other rules."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
@@ -11,20 +10,56 @@ Rule = Callable[[JaxprEqn, list[Any]], list[Any]]
 
 # Calls that only wrap a body, by the parameter that holds it.
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# A checkpoint is one too, but it must stay in a program whose memory it is there to save.
+WRAPPERS = CALLS | {"remat2": "jaxpr", "closed_call": "call_jaxpr"}
 ELEMENTWISE = frozenset({
-    "abs", "add", "add_any", "and", "atan2", "clamp", "conj", "convert_element_type", "copy", "cos",
-    "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "ge", "gt", "integer_pow",
-    "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
-    "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
-    "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor",
+    "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
+    "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh",
+    "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt",
+    "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max",
+    "min", "mul", "name", "ne", "neg", "not", "one_minus_square", "or", "pow", "real",
+    "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic",
+    "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan",
+    "tanh", "xor",
 })  # fmt: skip
-# A `while` loop does not say how often it runs.
-_GUESSED_TRIPS = 20
+
+
+class ScanParts(NamedTuple):
+    """Where the three kinds of a scan's operands lie. Its outputs begin with the carry."""
+
+    consts: slice
+    carry: slice
+    xs: slice
+    carry_size: int
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "ScanParts":
+        # The parameters that say this differ between versions of JAX. The ranks do not.
+        def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+        body = eqn.params["jaxpr"].jaxpr
+        carry_size = count_unstacked(eqn.outvars, body.outvars)
+        first_x = count_unstacked(eqn.invars, body.invars)
+        first_carry = first_x - carry_size
+        return cls(
+            slice(first_carry), slice(first_carry, first_x), slice(first_x, None), carry_size
+        )
+
+
+def as_closed(body: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    return body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, [])
+
+
+def is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def bind(eqn: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
     """Apply an equation to new inputs, optionally with some of its parameters changed."""
-    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
+    # The context holds the settings that it was traced under, such as the kind of random numbers.
+    with eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
@@ -40,17 +75,22 @@ def interpret(jaxpr: Jaxpr, inputs: Sequence[Any], rule: Rule = bind) -> list[An
     return read(jaxpr.outvars)
 
 
+def call(body: Jaxpr | ClosedJaxpr, arguments: Sequence[Any], rule: Rule = bind) -> list[Any]:
+    """Evaluate a jaxpr that brings its own constants."""
+    closed = as_closed(body)
+    return interpret(closed.jaxpr, [*closed.consts, *arguments], rule)
+
+
 def inlined(function: Callable[[], Any], rule: Rule = bind) -> Any:
     """The result of `function()`, with jitted calls opened up and `rule` used for each step."""
 
     def opening(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         if eqn.primitive.name != "jit":
             return rule(eqn, inputs)
-        body = eqn.params["jaxpr"]
-        return interpret(body.jaxpr, [*body.consts, *inputs], opening)
+        return call(eqn.params["jaxpr"], inputs, opening)
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(interpret(traced.jaxpr, traced.consts, opening))
+    return jax.tree.structure(shapes).unflatten(call(traced, [], opening))
 
 
 def is_replayable(traced: ClosedJaxpr) -> bool:
@@ -76,6 +116,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+def primitives(jaxpr: Jaxpr) -> set[str]:
+    """The names of the primitives, at any depth."""
+    return {eqn.primitive.name for eqn in equations(jaxpr)}
+
+
 def depends(jaxpr: Jaxpr, sources: Collection[Any]) -> bool:
     """Whether any output is computed from the source variables."""
     reached = set(sources)
@@ -83,25 +128,3 @@ def depends(jaxpr: Jaxpr, sources: Collection[Any]) -> bool:
         if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
             reached.update(eqn.outvars)
     return any(not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars)
-
-
-def size_of(avals: Sequence[Any]) -> int:
-    """The bytes in some arrays."""
-    return sum(math.prod(a.shape) * a.dtype.itemsize for a in avals if hasattr(a, "dtype"))
-
-
-def footprint(jaxpr: Jaxpr) -> int:
-    """The bytes in every intermediate value: a generous bound on the working memory."""
-    leaves = (eqn for eqn in equations(jaxpr) if eqn.primitive.name not in CALLS)
-    return size_of([var.aval for eqn in leaves for var in eqn.outvars])
-
-
-def traffic(jaxpr: Jaxpr) -> int:
-    """The bytes that a call computes: its footprint, with a loop's counted on every trip."""
-    total = 0
-    for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        trips = {"scan": eqn.params.get("length"), "while": _GUESSED_TRIPS}.get(name, 1)
-        total += trips * sum(map(traffic, jaxprs_in_params(eqn.params)))
-        total += 0 if name in CALLS else size_of([var.aval for var in eqn.outvars])
-    return total

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from optgrad.jaxprs.editing import calling
 from optgrad.jaxprs.interpreter import bind
 
 # Each tap of the kernel is one more slice to compile, and one more copy of the input to hold.
@@ -104,3 +105,12 @@ def from_slices(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
     if _is_small_convolution(eqn):
         return [_as_product(eqn, *inputs)]
     return [_pooled(eqn, *inputs)] if _is_small_pooling(eqn) else bind(eqn, inputs)
+
+
+def windows_from_slices(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The same rewrite as an edit, for a function that will not be differentiated."""
+
+    def sliced(eqn: JaxprEqn) -> JaxprEqn:
+        return calling(eqn, lambda *inputs: from_slices(eqn, [*inputs]))
+
+    return [sliced(eqn) if has_small_window(eqn) else eqn for eqn in jaxpr.eqns]

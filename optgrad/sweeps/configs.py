@@ -45,20 +45,29 @@ class Configs:
         if name not in self.axes:
             raise ValueError(f"There is no axis {name!r}. {suggest(name, self.axes)}")
 
-    def code(self, name: str, label: Any) -> int:
-        """The position of a label on an axis."""
+    def _find(self, name: str, label: Any) -> int | None:
         self.check_axis(name)
-        axis = self.axes[name]
+        axis, label = self.axes[name], plain(label)
         for known in (axis.labels, axis.values):
-            if plain(label) in known:
-                return known.index(plain(label))
-        raise ValueError(f"The axis {name!r} has no value {label!r}. It has {list(axis.labels)}.")
+            for place, candidate in enumerate(known):
+                if _is_same(candidate, label):
+                    return place
+        return None
+
+    def code(self, name: str, label: Any) -> int:
+        """The position on an axis of a label, or of the value that a label stands for."""
+        if (place := self._find(name, label)) is None:
+            labels = list(self.axes[name].labels)
+            raise ValueError(f"The axis {name!r} has no value {label!r}. It has {labels}.")
+        return place
 
     def matching(self, labels: Mapping[str, Any]) -> NDArray[np.intp]:
         """The rows that have these labels, or one in a list, or do not depend on their axes."""
         keep = np.ones(self.size, bool)
         for name, label in labels.items():
-            codes = [self.code(name, each) for each in (label if type(label) is list else [label])]
+            # A list that is itself one of the axis's values means that value.
+            are_several = type(label) is list and self._find(name, label) is None
+            codes = [self.code(name, each) for each in (label if are_several else [label])]
             keep &= np.isin(self.codes[name], (*codes, UNUSED))
         return np.flatnonzero(keep)
 
@@ -72,6 +81,12 @@ class Configs:
         keys = np.stack([self.codes[name][rows] for name in names], axis=1)
         _, part, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
         return np.split(rows[np.argsort(part.ravel(), kind="stable")], np.cumsum(sizes)[:-1])
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if hasattr(one, "shape") or hasattr(other, "shape"):
+        return one is other or np.array_equal(one, other)
+    return one is other or bool(one == other)
 
 
 def describe(labels: Mapping[str, Any]) -> str:
@@ -110,6 +125,11 @@ def taken_by(factory: Callable[..., Any], names: Collection[str]) -> list[str]:
 
 
 def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> None:
+    for name in space.axes.keys() & {"steps", "epochs", "seeds"}:
+        raise ValueError(
+            f"An axis cannot be called {name!r}: it would label runs with {name} that they do not "
+            f"have, since only the sweep's own arguments set those. Rename it, as in total_{name}."
+        )
     taken = {name for factory in factories.values() for name in taken_by(factory, space.axes)}
     for name in space.axes:
         if name not in taken:
@@ -130,7 +150,7 @@ def _union(name: str, axes: list[Axis]) -> Axis:
     values: dict[Any, Any] = {}
     for axis in axes:
         for label, value in zip(axis.labels, axis.values, strict=True):
-            if values.setdefault(label, value) is not value and values[label] != value:
+            if not _is_same(values.setdefault(label, value), value):
                 raise ValueError(f"The label {label!r} of {name!r} stands for two values.")
     is_numeric = all(type(label) in (int, float) for label in values)
     return make_axis(name, dict(sorted(values.items())) if is_numeric else values)

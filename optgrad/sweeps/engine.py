@@ -6,25 +6,31 @@ train, the calling thread lowers the next group and passes on their reports.
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 import queue
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Self
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.jaxprs import size_of
-from optgrad.sweeps.grouping import Group
+from optgrad.jaxprs import digest, size_of
+from optgrad.sweeps.chunks import Chunk
+from optgrad.sweeps.group import Group
 from optgrad.sweeps.hardware import Width
+from optgrad.sweeps.interrupts import Interrupts
+from optgrad.sweeps.pacing import Pace, pace
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records, Report
-from optgrad.sweeps.trainer import Chunk, Trainer, opening_report
+from optgrad.sweeps.task_cache import HELD_BYTES
+from optgrad.sweeps.trainer import Trainer, opening_report
+from optgrad.sweeps.workers import Workers
 
 # States are kept in memory up to this total. Past it, a run is trained again when it is needed.
 _KEPT_BYTES = 2**28
@@ -34,6 +40,8 @@ _SNAPSHOT_SECONDS, _SNAPSHOT_BYTES_PER_SECOND = 3.0, 5e6
 # A narrower program is worth compiling if it saves about this long.
 _COMPILE_SECONDS = 1.0
 _TICK_SECONDS = 0.25
+# After Ctrl-C, the calls under way get this long to end and to leave snapshots.
+_GRACE_SECONDS = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,24 +86,32 @@ def _rectangles(
 class Engine:
     """Trains rounds of one plan. Use it as a context manager, which stops its threads."""
 
-    def __init__(self, plan: Plan, records: Records, takes_snapshots: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, records: Records, interrupts: Interrupts, takes_snapshots: bool = False
+    ) -> None:
         self.plan, self.records, self.takes_snapshots = plan, records, takes_snapshots
-        self._pool = ThreadPoolExecutor(plan.hardware.workers, "optgrad")
-        self._stop = threading.Event()
+        self._interrupts, self._stop = interrupts, threading.Event()
         self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._placed: dict[tuple[int, Any], jax.Array] = {}
-        self._has_x64 = jax.config.jax_enable_x64
+        # The latest group's data, by digest and device.
+        self._placed: dict[tuple[str, Any], jax.Array] = {}
         # An accelerator's chunk is sized to fill it, so a second one must wait its turn.
         share = math.ceil(plan.hardware.workers / len(plan.hardware.devices))
         self._turns = {device: threading.Semaphore(share) for device in plan.hardware.devices}
 
     def __enter__(self) -> Self:
+        self._pool = Workers(self.plan.hardware.workers)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stop.set()
-        self._pool.shutdown(cancel_futures=True)
+        deadline = time.monotonic() + _GRACE_SECONDS
+
+        def should_wait() -> bool:
+            presses = self._interrupts.count or int(kind is KeyboardInterrupt)
+            return presses == 0 or (presses == 1 and time.monotonic() < deadline)
+
+        self._pool.close(should_wait)
 
     def reports(self) -> list[Report]:
         """The reports that have arrived since the last call."""
@@ -105,16 +121,25 @@ class Engine:
         """How many updates, summed over runs, have been made since the last call."""
         return sum(self._progress.get() for _ in range(self._progress.qsize()))
 
-    def _place(self, array: Any, device: Any) -> jax.Array:
-        if (id(array), device) not in self._placed:
-            self._placed[id(array), device] = jax.device_put(array, device)
-        return self._placed[id(array), device]
+    def _data(self, group: Group, device: Any) -> dict[str, list[jax.Array]]:
+        """The group's splits on a device."""
+        digests = group.data.digests
+        if any((each, device) not in self._placed for each in itertools.chain(*digests.values())):
+            task = self.plan.tasks.task(self.plan.configs.values(group.rows[0]), is_checked=True)
+            for split, arrays in task.splits.items():
+                for name, array in zip(digests[split], jax.tree.leaves(arrays), strict=True):
+                    if (name, device) not in self._placed:
+                        self._placed[name, device] = jax.device_put(array, device)
+        return {
+            split: [self._placed[name, device] for name in names]
+            for split, names in digests.items()
+        }
 
     def _width(self, group: Group, runs: Chunk, steps: int) -> Width:
         """The planned width, unless so much would be padding that a new program pays for itself."""
         hardware, shape = self.plan.hardware, (len(runs.seeds), len(runs.members))
         fitted = hardware.width(
-            group.run, shape[1], shape[0], group.task.examples, group.settings.chunk_size
+            group.run, shape[1], shape[0], group.data.examples, group.settings.chunk_size
         )
 
         def seconds(width: Width) -> float:
@@ -124,11 +149,30 @@ class Engine:
 
         return fitted if seconds(fitted) + _COMPILE_SECONDS < seconds(group.width) else group.width
 
-    def _jobs(self, group: Group, job: Round, devices: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
-        trainers: dict[tuple[Width, Any], Trainer] = {}
-        until = group.stops[job.stop]
-        for runs, start in _rectangles(group, job.wanted, self.records):
+    def _jobs(
+        self, group: Group, job: Round, devices: Iterator[Any]
+    ) -> Iterator[Callable[[], None] | None]:
+        """The group's chunks as calls to make. None asks for all earlier calls to end first."""
+        rectangles = list(_rectangles(group, job.wanted, self.records))
+        if not rectangles:
+            return
+        if any(digest(array) != planned for planned, array in group.closed_over.items()):
+            raise ValueError(
+                "An array that the task or the optimizer closes over has changed since the sweep "
+                "was planned. Change a copy of it instead."
+            )
+        own = set(itertools.chain(*group.data.digests.values()))
+        if (
+            size_of([x for (name, _), x in self._placed.items() if name not in own])
+            > HELD_BYTES // 4
+        ):
+            yield None
+        self._placed = {key: array for key, array in self._placed.items() if key[0] in own}
+        trainers: dict[tuple[Width, Pace, Any], Trainer] = {}
+        until, hardware = group.stops[job.stop], self.plan.hardware
+        for runs, start in rectangles:
             width = self._width(group, runs, until - start)
+            kind = width, pace(group, width, hardware, start)
             for seeds, members in itertools.product(
                 *(
                     np.split(axis, range(size, len(axis), size))
@@ -136,16 +180,15 @@ class Engine:
                 )
             ):
                 chunk, device = Chunk(seeds, members), next(devices)
-                if (width, device) not in trainers:
-                    data = {
-                        split: [self._place(x, device) for x in jax.tree.leaves(arrays)]
-                        for split, arrays in group.task.splits.items()
-                    }
-                    trainers[width, device] = Trainer(
-                        group, width, self.plan.hardware, device, data, self._pool
+                if (*kind, device) not in trainers:
+                    data = self._data(group, device)
+                    trainers[*kind, device] = Trainer(
+                        group, *kind, hardware, device, data, self._pool
                     )
                 report = opening_report(group, chunk, self.records, start > 0)
-                yield trainers[width, device], chunk, report, until, job.keeps_state
+                yield functools.partial(
+                    self._work, trainers[*kind, device], chunk, report, until, job.keeps_state
+                )
 
     def _work(
         self, trainer: Trainer, chunk: Chunk, report: Report, until: int, keeps_state: bool
@@ -159,18 +202,18 @@ class Engine:
             + in_flight * runs * self.plan.hardware.workers / _SNAPSHOT_BYTES_PER_SECOND
         )
         done, due = report.step, time.monotonic() + interval
-        with self._turns[trainer.device], jax.enable_x64(self._has_x64):
-            for carry in trainer.train(chunk, report, until):
+        with self._turns[trainer.device], self.plan.jax_settings():
+            for progress in trainer.train(chunk, report, until):
                 self._progress.put((report.step - done) * runs)
                 done, is_stopping = report.step, self._stop.is_set()
                 if done == until:
-                    kept = carry.model if until == group.steps else jax.tree.leaves(carry)
-                    report.state = trainer.export(chunk, kept if keeps_state else [])
+                    export = trainer.export_model if until == group.steps else trainer.export_state
+                    report.state = export(chunk, progress) if keeps_state else []
                     self._reports.put(report)
                     return
                 if self.takes_snapshots and done and (is_stopping or time.monotonic() > due):
                     snapshot = report.take(np.arange(runs))
-                    snapshot.state = trainer.export(chunk, jax.tree.leaves(carry))
+                    snapshot.state = trainer.export_state(chunk, progress)
                     self._reports.put(snapshot)
                     due = time.monotonic() + interval
                 if is_stopping:
@@ -182,13 +225,19 @@ class Engine:
         devices = itertools.cycle(hardware.devices)
         waiting = (each for group in self.plan.groups for each in self._jobs(group, job, devices))
         running: set[Future[None]] = set()
-        while True:
+
+        def until_at_most(count: int) -> Iterator[list[Report]]:
+            while len(running) > count:
+                for future in wait(running, _TICK_SECONDS, FIRST_COMPLETED).done:
+                    running.remove(future)
+                    future.result()
+                yield self.reports()
+                self._interrupts.check()
+
+        for call in waiting:
+            self._interrupts.check()
+            if call:
+                running.add(self._pool.submit(call))
             # A short queue bounds the memory, and still gives the next group time to compile.
-            for arguments in itertools.islice(waiting, 4 * hardware.workers - len(running)):
-                running.add(self._pool.submit(self._work, *arguments))
-            if not running:
-                return
-            finished, running = wait(running, _TICK_SECONDS, FIRST_COMPLETED)
-            for future in finished:
-                future.result()
-            yield self.reports()
+            yield from until_at_most(4 * hardware.workers - 1 if call else 0)
+        yield from until_at_most(0)

@@ -7,79 +7,40 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
+from optgrad.sweeps.agreement import Agreement
 from optgrad.sweeps.configs import Configs, describe, given, taken_by
-from optgrad.sweeps.halving import Halving
-from optgrad.sweeps.hardware import Hardware, Width
-from optgrad.sweeps.probes import Probes
-from optgrad.sweeps.run import Run
+from optgrad.sweeps.group import Group
+from optgrad.sweeps.hardware import Hardware
+from optgrad.sweeps.preparing import prepared
+from optgrad.sweeps.run import Columns, Run
+from optgrad.sweeps.settings import Settings
 from optgrad.sweeps.space import Axis
-from optgrad.sweeps.task import Task, whole_number
-from optgrad.sweeps.tracing import trace_run
+from optgrad.sweeps.task_cache import TaskCache
+from optgrad.sweeps.task_tracing import TaskTracer
+from optgrad.sweeps.tracing import RunTracer
 
-# Whole numbers are traced as floats, where 10**-k and n * n mean what they do in Python.
+# A whole number up to this is exact whether it is traced as an integer or as a float.
 _LARGEST_EXACT = 2**24
 # Narrower chunks would slow the first round by more than they save in the last.
 _NARROWEST_PRUNED = 8
+_DISAGREES = "the code computes something else from a plain value than from a tracer"
 
 
-class Settings(NamedTuple):
-    """What all of a sweep's runs have in common."""
-
-    steps: int | None
-    epochs: int | None
-    seeds: int
-    eval_every: int | None
-    probes: Probes
-    prune: Halving | None
-    chunk_size: int | None
-
-    def stops(self, steps: int) -> list[int]:
-        """Where each round ends in a run of this length. Without pruning there is one round."""
-        return [*(self.prune.rungs(steps) if self.prune else []), steps]
-
-    def batches(self, task: Task) -> tuple[int, int | None]:
-        """The number of updates, and the size of the last batch."""
-        if self.epochs is None or task.batch_size is None:
-            return self.steps or self.epochs or 0, task.batch_size
-        before_last, rest = divmod(self.epochs * task.examples - 1, task.batch_size)
-        return whole_number("steps", before_last + 1), rest + 1
+class _UntraceableError(Exception):
+    """Some axes cannot be traced together. Its text says why."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Group:
-    """Configurations that differ only in traced numbers.
+class _Trial(NamedTuple):
+    """A traced run, and the rows that it is right for."""
 
-    Attributes:
-        rows: Their places in the table of configurations.
-        static: The labels of the hyperparameters that are compiled in.
-        numbers: The traced values for each row: those of the task, and those of the optimizer.
-        steps: The number of updates.
-        last_batch: The size of the last update's batch.
-    """
-
-    rows: NDArray[np.intp]
-    static: Mapping[str, Any]
-    numbers: tuple[dict[str, NDArray[Any]], ...]
-    task: Task
+    tracer: RunTracer
     run: Run
-    width: Width
-    steps: int
-    last_batch: int | None
-    settings: Settings
-
-    @property
-    def stops(self) -> list[int]:
-        return self.settings.stops(self.steps)
-
-    @functools.cached_property
-    def recorded(self) -> NDArray[np.int64]:
-        """The steps at which the runs are evaluated."""
-        every = self.settings.eval_every
-        return np.union1d(np.arange(0, self.steps if every else 0, every or 1), self.stops)
+    rows: NDArray[np.intp]
 
 
 def _may_be_traced(axis: Axis) -> bool:
@@ -88,7 +49,20 @@ def _may_be_traced(axis: Axis) -> bool:
     )
 
 
-def _check_values(factory: Callable[..., Any], columns: Mapping[str, NDArray[Any]]) -> None:
+def _number_type(kind: type) -> jax.ShapeDtypeStruct:
+    # Weakly typed, so that it mixes with low precision as a Python number does.
+    return jax.ShapeDtypeStruct((), jnp.result_type(kind), weak_type=True)
+
+
+def _reason(error: Exception) -> str:
+    """An error's kind and first sentence."""
+    sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return (
+        sentence if isinstance(error, _UntraceableError) else f"{type(error).__name__}: {sentence}"
+    )
+
+
+def _check_values(factory: Callable[..., Any], columns: Columns) -> None:
     """Let `factory` see the real values of its traced arguments, so that it can refuse them."""
     if not columns:
         return
@@ -110,100 +84,150 @@ def _check_values(factory: Callable[..., Any], columns: Mapping[str, NDArray[Any
 
 @dataclasses.dataclass
 class _Grouper:
-    make_task: Callable[..., Task]
+    tasks: TaskCache
     optimizers: list[Callable[..., Any]]
     configs: Configs
     settings: Settings
     hardware: Hardware
-    tasks: dict[tuple[Any, ...], Task] = dataclasses.field(default_factory=dict)
 
-    def task(self, row: int) -> Task:
-        """The task for a row's real values. Optimizers share it, and so its data."""
-        values = self.configs.values(row)
-        names = taken_by(self.make_task, values)
-        key = tuple((name, self.configs.codes[name][row]) for name in names)
-        if key not in self.tasks:
-            task = given(self.make_task, values)()
-            if not isinstance(task, Task):
-                raise TypeError(f"The task function must return an og.Task, but returned {task!r}.")
-            self.tasks[key] = task
-        return self.tasks[key]
-
-    def factories(self, row: int) -> list[Callable[..., Any]]:
-        """The task's and the optimizer's functions, with the row's values as their defaults."""
-        values, codes = self.configs.values(row), self.configs.codes
+    def factories(self, values: Mapping[str, Any], row: int) -> list[Callable[..., Any]]:
+        """The task's and the row's optimizer's functions, with the values as their defaults."""
+        codes = self.configs.codes
         optimizer = self.optimizers[codes["optimizer"][row] if "optimizer" in codes else 0]
-        return [given(factory, values) for factory in (self.make_task, optimizer)]
+        return [given(factory, values) for factory in (self.tasks.make_task, optimizer)]
 
-    def group(self, rows: NDArray[np.intp], traced: list[str]) -> Group:
-        task, (make_task, make_optimizer) = self.task(rows[0]), self.factories(rows[0])
-        names = taken_by(make_task, traced), taken_by(make_optimizer, traced)
-        if names[0]:
-            trace = jax.make_jaxpr(lambda numbers: make_task(**numbers).splits)
-            data = trace(dict.fromkeys(names[0], 0.0)).jaxpr
+    def columns(self, rows: NDArray[np.intp], names: Any) -> Columns:
+        return {name: self.configs.column(name, rows) for name in names}
+
+    def tracer(self, task: TaskTracer, optimizer: Any, numbers: Mapping[str, Any]) -> RunTracer:
+        sizes = dict.fromkeys([task.task.batch_size, self.settings.batches(task.task)[1]])
+        own = {name: numbers[name] for name in taken_by(optimizer, numbers)}
+        return RunTracer(task, optimizer, own, list(sizes), self.settings.probes)
+
+    def trace(self, rows: NDArray[np.intp], numbers: Mapping[str, Any]) -> _Trial:
+        """Trace the rows' run, with tracers of the types in `numbers` for those axes."""
+        values = self.configs.values(rows[0])
+        make_task, make_optimizer = self.factories(values, rows[0])
+        of_task = {name: numbers[name] for name in taken_by(make_task, numbers)}
+        if of_task:
+            data = jax.make_jaxpr(lambda numbers: make_task(**numbers).splits)(of_task).jaxpr
             if jaxprs.depends(data, data.invars):
-                raise TypeError("Runs that share a program must share their data.")
-        settings = self.settings
-        steps, last_batch = settings.batches(task)
-        run = trace_run(
-            task,
-            (make_task if names[0] else lambda: task, make_optimizer),
-            names,
-            list(dict.fromkeys([task.batch_size, last_batch])),
-            settings.probes,
-            self.hardware.is_cpu,
-        )
+                raise _UntraceableError("it changes the data")
+        tracer = self.tracer(self.tasks.tracer(values, of_task), make_optimizer, numbers)
+        return _Trial(tracer, tracer.run(), rows)
+
+    def trace_plain(self, row: int, changes: Mapping[str, Any]) -> Run:
+        """The row's run, with plain numbers changed."""
+        original = self.configs.values(row)
+        values = {**original, **changes}
+        make_task, make_optimizer = self.factories(values, row)
+        if all(type(changes[name]) in (int, float) for name in taken_by(make_task, changes)):
+            if self.tasks.data(values) != self.tasks.data(original):
+                raise _UntraceableError("it changes the data")
+            task = self.tasks.tracer(values, {})
+        else:
+            task = TaskTracer(make_task(), make_task, {})
+        return self.tracer(task, make_optimizer, {}).run()
+
+    def attempt(self, rows: NDArray[np.intp], traced: list[str]) -> _Trial:
+        """The run with these axes traced, and the rows for which it equals the plain one."""
+        axes, codes = self.configs.axes, self.configs.codes
+        is_whole = {name: axes[name].is_whole[codes[name][rows]] for name in traced}
+        natural = {name: int if column.all() else float for name, column in is_whole.items()}
+        columns, reasons = self.columns(rows, traced), []
+        # Whole numbers stay integers if they can. `10**k` is one use that needs a float.
+        for kinds in (natural, dict.fromkeys(traced, float))[: 1 + (int in natural.values())]:
+            # A tracer can fail in any way in code that expects a number. A real fault fails again,
+            # and is raised, once nothing is traced.
+            try:
+                trial = self.trace(rows, {name: _number_type(kind) for name, kind in kinds.items()})
+            except Exception as error:
+                reasons.append(_reason(error))
+                continue
+            for factory in self.factories(self.configs.values(rows[0]), rows[0]):
+                _check_values(factory, {name: columns[name] for name in taken_by(factory, traced)})
+            plain = functools.partial(self.trace_plain, rows[0])
+            try:
+                is_right = Agreement(trial.run, columns, is_whole, kinds, plain).members()
+            except Exception as error:
+                reasons.append(_reason(error))
+                continue
+            if is_right.any():
+                return trial._replace(rows=rows[is_right])
+            reasons.append(_DISAGREES)
+        raise _UntraceableError(reasons[0])
+
+    def group(self, trial: _Trial, reasons: Mapping[str, str]) -> Group:
+        tracer, source, rows = trial
+        task, settings = tracer.task.task, self.settings
+        columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
+        run = prepared(source, tracer, columns, self.hardware)
         planned = len(rows)
         if settings.prune and self.hardware.is_cpu:
             # One program serves every round if it is narrow enough for the last.
             survivors = math.ceil(planned / settings.prune.factor**settings.prune.rounds)
             planned = max(survivors, min(planned, _NARROWEST_PRUNED))
+        static = {k: v for k, v in self.configs.labels(rows[0]).items() if k not in columns}
         return Group(
             rows,
-            {k: v for k, v in self.configs.labels(rows[0]).items() if k not in traced},
-            tuple({name: self.configs.column(name, rows) for name in each} for each in names),
-            task,
+            static,
+            {name: reason for name, reason in reasons.items() if name in static},
+            columns,
+            self.tasks.data(self.configs.values(rows[0])),
+            source,
             run,
+            jaxprs.closed_over_arrays([each.closed for each in source.functions]),
             self.hardware.width(run, planned, settings.seeds, task.examples, settings.chunk_size),
-            steps,
-            last_batch,
+            *settings.batches(task),
             settings,
         )
 
-    def attempt(self, rows: NDArray[np.intp], traced: list[str]) -> Group | None:
-        # A tracer can fail in any way in code that expects a number. A real fault fails again,
-        # and is raised, once nothing is traced.
-        try:
-            return self.group(rows, traced)
-        except Exception:
-            return None
+    def objections(self, rows: NDArray[np.intp], traced: list[str], reason: str) -> dict[str, str]:
+        """Which of the axes that failed together to give up, and why."""
+        found = {}
+        for name in traced if len(traced) > 1 else ():
+            line = self.configs.split(rows, [other for other in traced if other != name])[0]
+            try:
+                self.attempt(line, [name])
+            except _UntraceableError as error:
+                found[name] = str(error)
+        # Axes that fail only together are told apart by giving one of them up.
+        return found or {traced[0]: reason}
 
-    def groups(self, rows: NDArray[np.intp], candidates: list[str]) -> Iterator[Group]:
-        static = [name for name in self.configs.axes if name not in candidates]
-        for part in self.configs.split(rows, static):
-            traced = [name for name in candidates if name in self.configs.values(part[0])]
+    def groups(
+        self, rows: NDArray[np.intp], candidates: list[str], reasons: Mapping[str, str]
+    ) -> Iterator[Group]:
+        configs = self.configs
+        candidates = [name for name in candidates if name not in reasons]
+        for part in configs.split(rows, [name for name in configs.axes if name not in candidates]):
+            traced = [name for name in candidates if name in configs.values(part[0])]
             if not traced:
-                yield self.group(part, [])
-            elif group := self.attempt(part, traced):
-                for factory, columns in zip(self.factories(part[0]), group.numbers, strict=True):
-                    _check_values(factory, columns)
-                yield group
+                yield self.group(self.trace(part, {}), reasons)
+                continue
+            try:
+                trial = self.attempt(part, traced)
+            except _UntraceableError as error:
+                rest, reason = part, str(error)
             else:
-                fine = [name for name in traced if len(traced) > 1 and self.attempt(part, [name])]
-                # Axes that fail only together are told apart by giving one of them up.
-                yield from self.groups(part, fine[1:] if fine == traced else fine)
+                yield self.group(trial, reasons)
+                rest, reason = np.setdiff1d(part, trial.rows), _DISAGREES
+                # It holds the task, whose data may have to make room for the next.
+                del trial
+            if len(rest):
+                given_up = self.objections(rest, traced, reason)
+                yield from self.groups(rest, candidates, {**reasons, **given_up})
 
 
 def find_groups(
-    make_task: Callable[..., Task],
+    tasks: TaskCache,
     optimizers: list[Callable[..., Any]],
     configs: Configs,
     settings: Settings,
     hardware: Hardware,
-) -> tuple[Group, ...]:
+) -> Iterator[Group]:
     """Trace every numeric axis that can be traced, and make a group for each value of the rest."""
     candidates = [
         k for k, axis in configs.axes.items() if k != "optimizer" and _may_be_traced(axis)
     ]
-    grouper = _Grouper(make_task, optimizers, configs, settings, hardware)
-    return tuple(grouper.groups(np.arange(configs.size), candidates))
+    grouper = _Grouper(tasks, optimizers, configs, settings, hardware)
+    return grouper.groups(np.arange(configs.size), candidates, {})

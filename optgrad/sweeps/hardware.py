@@ -3,11 +3,14 @@
 import dataclasses
 import math
 import os
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import psutil
 
-from optgrad.jaxprs import equations
+from optgrad.jaxprs import LAPACK
+from optgrad.sweeps.mapping import UNMAPPABLE
 from optgrad.sweeps.run import Run, Traced
 
 # A CPU chunk is sized so that its live values stay in a core's cache. The footprint counts values
@@ -17,19 +20,22 @@ _CPU_CHUNK_BYTES = 2**24
 # Chunks are never wider than this on a CPU: past it, nothing more is saved.
 _CPU_MAX_WIDTH = 1024
 # Runs that use these are not mapped on a CPU. A mapped convolution becomes a very slow grouped one,
-# and batched LAPACK calls from two threads can deadlock on the thread pool.
-_CPU_UNMAPPED = {
-    "conv_general_dilated",
-    "cholesky",
-    "triangular_solve",
-    "lu",
-    "eigh",
-    "eig",
-    "qr",
-    "svd",
-}
+# and LAPACK takes one matrix at a time in any case.
+_CPU_UNMAPPED = LAPACK | {"conv_general_dilated"}
 # The share of an accelerator's free memory that a chunk's footprint may take.
 _MEMORY_SHARE = 0.7
+# An evaluation whose footprint is above this works on blocks of examples.
+_CPU_BLOCK_BYTES, _ACCELERATOR_BLOCK_BYTES = 2**26, 2**30
+# The states of a CPU's chunk take no more than this, which counts what a step never touches too.
+_CPU_STATE_BYTES = 2**27
+# Where a container's limit on memory stands, under each version of Linux's control groups.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_memory() -> int:
+    """The bytes of memory that this machine has, or that its container allows."""
+    texts = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
 
 
 class Width(NamedTuple):
@@ -56,11 +62,13 @@ class Hardware:
         devices: This process's devices.
         workers: How many chunks train at once: one for each core, or for each accelerator.
         chunk_bytes: The footprint that a chunk may have.
+        memory: The bytes that the host has, or for accelerators that each has free.
     """
 
     devices: tuple[Any, ...]
     workers: int
     chunk_bytes: int
+    memory: int
 
     @classmethod
     def detect(cls) -> Self:
@@ -71,23 +79,27 @@ class Hardware:
         if devices[0].platform == "cpu":
             has_affinity = hasattr(os, "sched_getaffinity")
             cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-            return cls(devices, max(cores, len(devices)), _CPU_CHUNK_BYTES)
+            return cls(devices, max(cores, len(devices)), _CPU_CHUNK_BYTES, host_memory())
         # Allocators that do not report their limit get a size that any accelerator has.
         stats = [{"bytes_limit": 2**32} | (device.memory_stats() or {}) for device in devices]
         free = min(s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats)
-        return cls(devices, len(devices), int(free * _MEMORY_SHARE))
+        return cls(devices, len(devices), int(free * _MEMORY_SHARE), free)
 
     @property
     def is_cpu(self) -> bool:
         return bool(self.devices[0].platform == "cpu")
 
+    @property
+    def block_bytes(self) -> int:
+        """The footprint that one run's evaluation of a block of examples may have."""
+        return _CPU_BLOCK_BYTES if self.is_cpu else min(_ACCELERATOR_BLOCK_BYTES, self.chunk_bytes)
+
     def runs_that_fit(self, traced: Traced) -> int:
         """How many runs of this function a chunk has room for."""
         fitting = max(1, self.chunk_bytes / max(traced.footprint, 1))
-        if not self.is_cpu:
-            return int(fitting)
-        names = {eqn.primitive.name for eqn in equations(traced.closed.jaxpr)}
-        return 1 if names & _CPU_UNMAPPED else min(round(fitting), _CPU_MAX_WIDTH)
+        if traced.primitives & UNMAPPABLE or (self.is_cpu and traced.primitives & _CPU_UNMAPPED):
+            return 1
+        return min(round(fitting), _CPU_MAX_WIDTH) if self.is_cpu else int(fitting)
 
     def seconds(self, traced: Traced, calls: float) -> float:
         """Roughly how long one worker takes for so many calls of a function."""
@@ -95,7 +107,10 @@ class Hardware:
 
     def width(self, run: Run, configs: int, seeds: int, examples: int, limit: int | None) -> Width:
         """The shape of chunk that should finish first, within `limit` runs if one is given."""
-        most = limit or self.runs_that_fit(run.step)
+        room = _CPU_STATE_BYTES if self.is_cpu else self.chunk_bytes // 4
+        most = min(limit or self.runs_that_fit(run.step), max(1, room // run.state_bytes))
+        if any(each.primitives & UNMAPPABLE for each in run.parts["init"] + run.parts["step"]):
+            most = 1
         # Each seed in a chunk holds a shuffled epoch on the host.
         most_seeds = min(most, seeds, max(1, 2**26 // (self.workers * max(examples, 1))))
 

@@ -1,68 +1,39 @@
 """What a store says about its sweep, and whether another sweep may add to it."""
 
 import dataclasses
+import functools
 import hashlib
-import importlib.metadata
-import json
-import re
+import uuid
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
+import optax
 from numpy.typing import NDArray
 
-from optgrad.jaxprs import digest
-from optgrad.sweeps.configs import Configs, describe, merge
-from optgrad.sweeps.grouping import Group
+from optgrad.sweeps.configs import UNUSED, Configs, describe, merge
+from optgrad.sweeps.group import Group
+from optgrad.sweeps.identity import PARTS, identities, shared_settings
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records
-from optgrad.sweeps.run import Traced
 from optgrad.sweeps.space import Axis
+from optgrad.version import __version__
 
-FORMAT_VERSION = 1
-
-_PARTS = {
-    "data": "the data has changed",
-    "batch_size": "the task's batch size has changed",
-    "init": "the task's initial parameters have changed",
-    "loss": "the task's loss or metrics have changed",
-    "step": "the optimizer has changed, or a probe, or the task's loss in training mode",
-}
+FORMAT_VERSION = 2
 
 
 class StoreError(ValueError):
     """A store cannot be used as asked. Nothing in it has been changed."""
 
 
-def checksum(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _code_digest(*functions: Traced) -> str:
-    # Addresses appear in the names of opaque objects, and differ from process to process.
-    texts = [re.sub(r" at 0x[0-9a-f]+", "", repr(each.fingerprint)) for each in functions]
-    return checksum([texts, [digest(const) for each in functions for const in each.closed.consts]])
-
-
-def _identity(group: Group, data_digests: dict[int, str]) -> dict[str, Any]:
-    """Digests of all that decides a run's results, given its traced numbers and its seed."""
-    run, arrays = group.run, jax.tree.leaves(group.task.splits)
-    data_digests |= {id(x): digest(x) for x in arrays if id(x) not in data_digests}
-    return {
-        "data": checksum([data_digests[id(array)] for array in arrays]),
-        "batch_size": group.task.batch_size,
-        "init": _code_digest(run.init_model),
-        "loss": _code_digest(*(block.evaluate for block in run.blocks)),
-        "step": _code_digest(run.init_optimizer, run.step),
-    }
-
-
 def environment(plan: Plan) -> dict[str, str]:
     """The library versions, device and precision that a sweep runs with."""
-    libraries = "optgrad", "jax", "jaxlib", "optax", "numpy"
-    versions = {name: importlib.metadata.version(name) for name in libraries}
-    return versions | {
+    versions = {library.__name__: library.__version__ for library in (jax, jaxlib, optax, np)}
+    return {
+        "optgrad": __version__,
+        **versions,
         "device": plan.hardware.devices[0].device_kind,
         "matmul_precision": str(jax.config.jax_default_matmul_precision or "default"),
         "float": jnp.result_type(float).name,
@@ -79,14 +50,30 @@ def blank_records(plan: Plan) -> Records:
     return Records(plan.configs, plan.settings.seeds, lengths, steps, names, jnp.result_type(float))
 
 
+def _numbers(configs: Configs, name: str) -> list[float | None]:
+    """Each row's value on an axis, or None where that is no number."""
+    values = [x if type(x) in (int, float) else None for x in configs.axes[name].values]
+    return [None if code == UNUSED else values[code] for code in configs.codes[name].tolist()]
+
+
+def _overlaid(old: list[Any], new: list[Any], rows: NDArray[np.intp], size: int) -> list[Any]:
+    """A stored column, lengthened to `size`, with the new sweep's values in its rows."""
+    column = np.full(size, None, object)
+    column[: len(old)], column[rows] = old, new
+    return column.tolist()  # type: ignore[no-any-return]
+
+
 @dataclasses.dataclass
 class Manifest:
     """The description of a stored sweep. Its table of configurations only ever grows.
 
     Attributes:
         settings: The arguments that must be the same for a sweep to add to this one.
-        identities: Digests of each group's code and data, by the group's compiled-in labels.
+        identities: For each part of `identity.PARTS`, each row's digest.
         cut_at: For each row, the step at which the latest call pruned it, or 0.
+        numbers: For each axis, the number that each row's label stands for, or None.
+        name: Tells this store's files from those of others. Version 1 has none.
+        revision: How many times the manifest has been written.
     """
 
     configs: Configs
@@ -96,33 +83,42 @@ class Manifest:
     metrics: list[str]
     probes: list[str]
     settings: dict[str, Any]
-    identities: dict[str, dict[str, Any]]
+    identities: dict[str, list[str]]
     environment: dict[str, str]
     cut_at: list[int]
+    numbers: dict[str, list[float | None]] = dataclasses.field(default_factory=dict)
+    name: str | None = None
+    revision: int = 0
 
     @classmethod
     def of(cls, plan: Plan, records: Records) -> Self:
-        settings, digests = plan.settings, dict[int, str]()
-        labelled = {k: Axis(axis.labels, axis.labels) for k, axis in plan.configs.axes.items()}
+        configs = plan.configs
+        digests = {part: np.full(configs.size, None, object) for part in PARTS}
+        for group in plan.groups:
+            for part, column in identities(group, group.columns, len(group.rows)).items():
+                digests[part][group.rows] = column
+        labelled = {k: Axis(axis.labels, axis.labels) for k, axis in configs.axes.items()}
         return cls(
-            dataclasses.replace(plan.configs, axes=labelled),
-            settings.seeds,
+            dataclasses.replace(configs, axes=labelled),
+            plan.settings.seeds,
             records.lengths.tolist(),
             records.steps.tolist(),
             plan.metrics,
             plan.probes,
-            {
-                "axes": sorted(plan.configs.axes),
-                "steps": settings.steps,
-                "epochs": settings.epochs,
-                "eval_every": settings.eval_every,
-                "prune": settings.prune and dataclasses.asdict(settings.prune),
-                "probes": sorted(settings.probes),
-            },
-            {_key(group): _identity(group, digests) for group in plan.groups},
+            shared_settings(plan),
+            {part: column.tolist() for part, column in digests.items()},
             environment(plan),
             records.cut_at.tolist(),
+            {name: _numbers(configs, name) for name in configs.axes},
+            uuid.uuid4().hex,
         )
+
+    @functools.cached_property
+    def stamps(self) -> NDArray[np.uint64]:
+        """For each row, a number that marks its results as this store's, and as that row's."""
+        rows = zip(*(self.identities[part] for part in PARTS), strict=True)
+        texts = (f"{self.name}{row}".encode() for row in rows)
+        return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in texts), "<u8")
 
     def to_json(self) -> dict[str, Any]:
         configs = {
@@ -130,7 +126,8 @@ class Manifest:
             "codes": {name: codes.tolist() for name, codes in self.configs.codes.items()},
             "is_grid": self.configs.is_grid,
         }
-        return vars(self) | {"configs": configs}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"configs": configs}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -147,24 +144,68 @@ class Manifest:
         arrays, names = (np.array(self.lengths), np.array(self.steps)), (self.metrics, self.probes)
         return Records(self.configs, self.seeds, *arrays, names, self.environment["float"])
 
+    def _changed_row(self, new: Self, rows: NDArray[np.intp]) -> str | None:
+        """What differs in the first of the new sweep's rows that is stored as something else."""
+        for own, row in enumerate(rows.tolist()):
+            if row >= self.configs.size:
+                continue
+            for part, reason in PARTS.items():
+                if self.identities[part][row] == new.identities[part][own]:
+                    continue
+                labels = new.configs.labels(own)
+                for name, label in labels.items():
+                    before, now = self.numbers[name][row], new.numbers[name][own]
+                    if before != now:
+                        return f"{name}={label} stood for {before} and now stands for {now}"
+                return f"{reason} (for {describe(labels)})" if labels else reason
+        return None
+
+    def _witnesses(self, group: Group) -> list[int]:
+        """The stored rows that differ from the group's only in the values that it traces."""
+        labels = map(self.configs.labels, range(self.configs.size))
+        return [
+            row
+            for row, own in enumerate(labels)
+            if own.keys() == group.static.keys() | group.columns.keys()
+            and all(own[name] == label for name, label in group.static.items())
+            and all(self.numbers[name][row] is not None for name in group.columns)
+        ]
+
+    def _changed_code(self, group: Group, witnesses: list[int]) -> str | None:
+        """What differs if the group's code, given their values, is that of no witness."""
+        columns = {
+            name: np.array([self.numbers[name][row] for row in witnesses]) for name in group.columns
+        }
+        for part, digests in identities(group, columns, len(witnesses)).items():
+            # One is enough, since code may treat a value such as 0 in a way of its own.
+            if all(self.identities[part][r] != x for r, x in zip(witnesses, digests, strict=True)):
+                return PARTS[part] + (f" (for {describe(group.static)})" if group.static else "")
+        return None
+
     def _objection(self, new: Self, plan: Plan, rows: NDArray[np.intp]) -> str | None:
         for name, value in new.settings.items():
             if value != self.settings[name]:
                 return f"{name} was {self.settings[name]} and is now {value}"
-        if not self.identities.keys() & new.identities.keys():
+        if change := self._changed_row(new, rows):
+            return change
+        is_stored = rows < self.configs.size
+        is_checked = bool(is_stored.any())
+        for group in (group for group in plan.groups if not is_stored[group.rows].any()):
+            if witnesses := self._witnesses(group):
+                is_checked = True
+                if change := self._changed_code(group, witnesses):
+                    return change
+        if not is_checked:
             return "it has no optimizer or compiled-in value in common to check the code against"
-        for group in plan.groups:
-            where = f" (for {describe(group.static)})" if group.static else ""
-            stored = self.identities.get(_key(group))
-            if stored is None and (rows[group.rows] < self.configs.size).any():
-                return f"its axes are now traced differently{where}"
-            for part, reason in _PARTS.items():
-                if stored and stored[part] != new.identities[_key(group)][part]:
-                    return reason + where
         return None
 
     def extended(self, new: Self, plan: Plan) -> tuple[Self, NDArray[np.intp]]:
         """This manifest with the new sweep's cells added, and the rows that the new ones have."""
+        if self.name is None:
+            raise StoreError(
+                "it has format version 1, whose digests cannot show that its results are those of "
+                "this code. og.load still opens it."
+            )
         configs, (_, rows) = merge([self.configs, new.configs])
         if objection := self._objection(new, plan, rows):
             differences = [
@@ -173,25 +214,17 @@ class Manifest:
                 if value != new.environment[name]
             ]
             raise StoreError(f"{objection}.{''.join(differences)}")
-        lengths = np.zeros(configs.size, np.int64)
-        lengths[: self.configs.size], lengths[rows] = self.lengths, new.lengths
-        cut_at = np.pad(self.cut_at, (0, configs.size - self.configs.size))
-        cut_at[rows] = 0
+        overlaid = functools.partial(_overlaid, rows=rows, size=configs.size)
         joined = dataclasses.replace(
             self,
             configs=configs,
             seeds=max(self.seeds, new.seeds),
-            lengths=lengths.tolist(),
-            cut_at=cut_at.tolist(),
+            lengths=overlaid(self.lengths, new.lengths),
+            cut_at=overlaid(self.cut_at, new.cut_at),
             steps=sorted({*self.steps, *new.steps}),
             metrics=list(dict.fromkeys(self.metrics + new.metrics)),
             probes=list(dict.fromkeys(self.probes + new.probes)),
-            identities=self.identities | new.identities,
+            identities={k: overlaid(old, new.identities[k]) for k, old in self.identities.items()},
+            numbers={k: overlaid(old, new.numbers[k]) for k, old in self.numbers.items()},
         )
         return joined, rows
-
-
-def _key(group: Group) -> str:
-    # 1 and 1.0 are one label.
-    labels = {k: float(v) if type(v) is int else v for k, v in group.static.items()}
-    return json.dumps(labels, sort_keys=True)

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from optgrad.sweeps.configs import given
 from optgrad.sweeps.engine import Engine, Round
+from optgrad.sweeps.interrupts import Interrupts
 from optgrad.sweeps.manifest import blank_records
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records
@@ -18,17 +18,25 @@ def trained_models(plan: Plan, records: Records, row: int, seeds: list[int]) -> 
         raise ValueError(f"A run of {plan.configs.labels(row)} diverged, so it has no model.")
     if not records.finished[row, seeds].all():
         raise ValueError(f"{plan.configs.labels(row)} was not trained to the end: it was cut.")
+    with plan.jax_settings():
+        return _models(plan, records, row, seeds)
+
+
+def _models(plan: Plan, records: Records, row: int, seeds: list[int]) -> list[Tree]:
     if not records.has_state[row, seeds].all():
         records, wanted = blank_records(plan), np.zeros_like(records.diverged)
         wanted[row, seeds] = True
-        with Engine(plan, records) as engine:
+        with (
+            Interrupts(are_deferred=True) as interrupts,
+            Engine(plan, records, interrupts) as engine,
+        ):
             for reports in engine.train(Round(wanted, stop=-1, keeps_state=True)):
                 for report in reports:
                     records.add(report)
     group = next(group for group in plan.groups if row in group.rows)
     stacked = records.state(np.full(len(seeds), row), np.array(seeds))
     shapes = group.run.init_model.outputs
-    build = group.task.build and given(plan.make_task, plan.configs.values(row))().build
+    build = plan.tasks.builder(plan.configs.values(row)) if group.data.has_build else None
 
     def model(run: int) -> Tree:
         leaves = [from_host(leaf[run], like) for leaf, like in zip(stacked, shapes, strict=True)]

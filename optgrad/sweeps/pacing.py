@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from optgrad.jaxprs import size_of
-from optgrad.sweeps.grouping import Group
+from optgrad.sweeps.group import Group
 from optgrad.sweeps.hardware import Hardware, Width
 
 # Between calls to the device, the host reports progress and hears Ctrl-C.
@@ -17,23 +19,41 @@ _GATHERED_SECONDS = 0.01
 
 
 class Pace(NamedTuple):
-    """The most steps in a call, and how many times on the way it keeps the models to evaluate."""
+    """What one call does.
+
+    Attributes:
+        steps: The most that it takes.
+        pauses: How many times on the way it keeps the models to evaluate.
+        stride: It pauses and stops only after multiples of this many steps.
+    """
 
     steps: int
     pauses: int
+    stride: int
 
 
-def pace(group: Group, width: Width, hardware: Hardware) -> Pace:
+def _stride(group: Group, start: int, most: int) -> int:
+    """The longest stretch of steps that never passes a point at which training must stop.
+
+    An accelerator runs a loop of known length without waiting for the host at every step.
+    """
+    has_short_batch = group.last_batch != group.data.batch_size
+    common = 1 if has_short_batch else math.gcd(start, int(np.gcd.reduce(group.recorded)))
+    return next(length for length in range(min(common, most), 0, -1) if common % length == 0)
+
+
+def pace(group: Group, width: Width, hardware: Hardware, start: int = 0) -> Pace:
+    """The pace for chunks that begin at step `start`."""
     run, every = group.run, group.settings.eval_every or group.steps
     step_seconds = hardware.seconds(run.step, width.runs)
     steps = min(
         int(_CALL_SECONDS / step_seconds),
-        _MAX_ORDER // (width.seeds * (group.task.batch_size or 1)),
+        _MAX_ORDER // (width.seeds * (group.data.batch_size or 1)),
         _MAX_PROBED // width.runs if run.probes else _MAX_CALL_STEPS,
         _MAX_CALL_STEPS,
     )
     between_pauses = every * step_seconds + sum(
-        hardware.seconds(block.evaluate, width.runs * len(block.starts)) for block in run.blocks
+        hardware.seconds(evaluation, width.runs) for evaluation in run.evaluations.values()
     )
     pauses = min(
         _GATHERED_SECONDS / between_pauses,
@@ -41,5 +61,7 @@ def pace(group: Group, width: Width, hardware: Hardware) -> Pace:
         steps / every,
         group.steps / every,
     )
+    steps = max(steps, 1)
+    stride = 1 if hardware.is_cpu else _stride(group, start, steps)
     # A power of 2 is easy to divide up, and lets similar sweeps share their programs.
-    return Pace(max(steps, 1), 2 ** int(math.log2(max(pauses, 1))))
+    return Pace(steps - steps % stride, 2 ** int(math.log2(max(pauses, 1))), stride)

@@ -1,40 +1,89 @@
 """Scalars that a sweep records at every update."""
 
+import difflib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-import optax
+import jax
+import jax.numpy as jnp
 
 from optgrad.sweeps.task import Tree
+from optgrad.transforms.leaves import trainable
 
 Probes: TypeAlias = Mapping[str, Callable[..., Any]]
+
+# What a probe can ask for, each with the other names that people give it.
+_OFFERED = {
+    "params": (),
+    "grads": ("g", "gs", "grad", "gradient", "gradients"),
+    "updates": ("u", "update", "delta", "deltas", "step"),
+    "state": ("opt_state", "optimizer_state", "states"),
+    "loss": ("value", "losses", "batch_loss"),
+}
+_MEANINGS = {alias: name for name, aliases in _OFFERED.items() for alias in (name, *aliases)}
+
+
+def _norm(tree: Tree) -> jax.Array:
+    """The Euclidean norm, in at least float32, and scaled so that no square overflows."""
+    sizes = [abs(leaf) for leaf in jax.tree.leaves(trainable(tree))]
+    largest = functools.reduce(jnp.maximum, (size.max(initial=0) for size in sizes), 0.0)
+    # Compilers divide by multiplying with the reciprocal, which must not underflow either.
+    unit = jnp.clip(largest, 1e-36, 1e36)
+    return unit * jnp.sqrt(sum(jnp.sum((size / unit) ** 2) for size in sizes))
 
 
 def grad_norm(grads: Tree) -> Any:
     """A probe: the Euclidean norm of the whole gradient."""
-    return optax.tree.norm(grads)
+    return _norm(grads)
 
 
 def update_norm(updates: Tree) -> Any:
     """A probe: the Euclidean norm of the whole update."""
-    return optax.tree.norm(updates)
+    return _norm(updates)
+
+
+def _check_arguments(name: str, probe: Callable[..., Any]) -> None:
+    """Refuse an argument that means one thing, and would get the parameters or nothing."""
+    parameters = inspect.signature(probe).parameters
+    required = [
+        each.name
+        for each in parameters.values()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    gets_params = len(required) == 1 and not parameters.keys() & _OFFERED.keys()
+    for argument in (each for each in required if each not in _OFFERED):
+        words = [argument.lower().strip("_"), *argument.lower().split("_")]
+        nearest = [x for word in words for x in difflib.get_close_matches(word, _MEANINGS, 1, 0.8)]
+        meant = _MEANINGS[nearest[0]] if nearest else None
+        if not (gets_params and meant in (None, "params")):
+            guess = f"Did you mean {meant}? " if meant else ""
+            raise TypeError(
+                f"The probe {name!r} takes {argument!r}. {guess}"
+                f"A probe's arguments may be {', '.join(_OFFERED)}."
+            )
 
 
 def named(probes: Probes | Iterable[Callable[..., Any]]) -> Probes:
     """The probes by name. Those in a list go by their functions' names."""
+    if not isinstance(probes, Iterable) or isinstance(probes, str):
+        one = getattr(probes, "__name__", "og.grad_norm")
+        raise TypeError(f"probes must be a list or a dict of functions, as in probes=[{one}].")
     is_named = isinstance(probes, Mapping)
     functions = list(probes.values() if isinstance(probes, Mapping) else probes)
     for function in functions:
         if not callable(function):
             raise TypeError(f"A probe must be a function, such as og.grad_norm, not {function!r}.")
     names = list(map(str, probes)) if is_named else [getattr(f, "__name__", "") for f in functions]
+    for name, function in zip(names, functions, strict=True):
+        _check_arguments(name, function)
     if not is_named and (len(set(names)) < len(names) or not all(map(str.isidentifier, names))):
         raise ValueError("These probes have no names of their own: pass a dict of them.")
     return dict(zip(names, functions, strict=True))
 
 
-def observe(probes: Probes, seen: Mapping[str, Any]) -> dict[str, Any]:
+def observe(probes: Probes, **seen: Any) -> dict[str, Any]:
     """Call each probe on what its arguments name, or else on the parameters."""
     values: dict[str, Any] = {}
     for name, probe in probes.items():

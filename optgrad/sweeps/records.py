@@ -21,6 +21,7 @@ class Report:
         recorded: The steps that the columns of `metrics` belong to.
         probes: A column for each update.
         state: The leaves of each run's carry, only those of its model, or nothing.
+        stamps: In a store's file, what marks each run as belonging there.
     """
 
     rows: NDArray[np.intp]
@@ -31,6 +32,7 @@ class Report:
     probes: dict[str, NDArray[Any]]
     diverged_at: NDArray[np.int64]
     state: list[NDArray[Any]]
+    stamps: NDArray[np.uint64] | None = None
 
     @staticmethod
     def joined(parts: "list[Report]") -> "Report":
@@ -46,6 +48,12 @@ class Report:
             np.concatenate([part.diverged_at for part in parts]),
             [],
         )
+
+    def at_steps(self, steps: NDArray[np.int64]) -> "Report":
+        """The report with only some of its recorded steps."""
+        slots = np.searchsorted(self.recorded, steps)
+        metrics = {name: values[:, slots] for name, values in self.metrics.items()}
+        return dataclasses.replace(self, recorded=steps, metrics=metrics)
 
     def take(self, runs: NDArray[Any]) -> "Report":
         """A copy with only some of the runs."""

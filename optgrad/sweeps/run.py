@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -11,18 +11,34 @@ from jax.extend.core import ClosedJaxpr
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
-from optgrad.jaxprs import fingerprint
+from optgrad.jaxprs import Tags, fingerprint, is_key
 
 HEALTHY = -1
+# What a value in a chunk of runs can vary by.
+BY_SEED, BY_CONFIG = Tags({"seed"}), Tags({"config"})
+BY_RUN = BY_SEED | BY_CONFIG
+
+# By axis, the values that some configurations have.
+Columns: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
-    """A traced function, and the shapes of what it takes and returns."""
+    """A traced function, whose first argument is a list of scalar hyperparameters.
+
+    Attributes:
+        inputs: The shapes of its other arguments.
+        outputs: The shapes of its results.
+        axes: As traced, the axes that the hyperparameters come from.
+        numbers: Once prepared for a group, the hyperparameters' values: each has one for every
+            configuration, or is a scalar that all of them share.
+    """
 
     closed: ClosedJaxpr
     inputs: tuple[Any, ...]
     outputs: Any
+    axes: tuple[str, ...] = ()
+    numbers: tuple[NDArray[Any], ...] = ()
 
     @functools.cached_property
     def fingerprint(self) -> Hashable:
@@ -34,12 +50,36 @@ class Traced:
         return jaxprs.footprint(self.closed.jaxpr)
 
     @functools.cached_property
+    def peak(self) -> int:
+        return jaxprs.peak(self.closed.jaxpr)
+
+    @functools.cached_property
     def traffic(self) -> int:
         return jaxprs.traffic(self.closed.jaxpr)
 
+    @functools.cached_property
+    def primitives(self) -> set[str]:
+        return jaxprs.primitives(self.closed.jaxpr)
 
-def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    def normal_form(self, columns: Columns, is_hoisted: bool = False) -> jaxprs.NormalForm:
+        """What the function computes when its hyperparameters have the values in `columns`."""
+        values = [columns[axis] for axis in self.axes]
+        return jaxprs.normal_form(self.closed, values, is_hoisted=is_hoisted)
+
+    def __call__(self, *arguments: Any) -> Any:
+        results = jaxprs.call(self.closed, jax.tree.leaves(arguments))
+        return jax.tree.structure(self.outputs).unflatten(results)
+
+
+def trace(function: Callable[..., Any], numbers: Mapping[str, Any], *inputs: Any) -> Traced:
+    """Trace `function(numbers, *inputs)`, given the shapes of a dict of numbers and of the rest."""
+
+    # JAX caches traces by function, so this must be a new one.
+    def on_a_list(values: list[Any], *arguments: Any) -> Any:
+        return function(dict(zip(numbers, values, strict=True)), *arguments)
+
+    closed, outputs = jax.make_jaxpr(on_a_list, return_shape=True)([*numbers.values()], *inputs)
+    return Traced(closed, inputs, outputs, tuple(numbers))
 
 
 def from_host(array: NDArray[Any], like: Any) -> Any:
@@ -57,34 +97,41 @@ class Carry(NamedTuple):
     diverged_at: Any
 
 
-class Block(NamedTuple):
-    """Equal stretches of a split that one function evaluates, and the share of each in the mean."""
+class Evaluation(NamedTuple):
+    """The metrics on one split. For the training split, also whether the parameters are finite."""
 
-    split: str
-    starts: range
-    share: float
-    evaluate: Traced
+    metrics: dict[str, Any]
+    is_finite: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """The traced parts of a run.
+    """The traced parts of a run. Each takes its hyperparameters first.
 
     Attributes:
-        init_model: (task's numbers, seed) → model.
-        init_optimizer: (optimizer's numbers, model) → carry.
-        steps: By batch size: (both kinds of numbers, seed, step, carry, batch) → (carry, probes).
-        blocks: Each has (task's numbers, model, batch) → metrics, and whether the model is finite.
+        init_model: seed → model.
+        init_optimizer: model → carry.
+        steps: By batch size: (seed, step, carry, batch) → (carry, probes).
+        eval_model: carry → the model to evaluate, or None if that is the one being trained.
+        evaluations: By split: (model, data) → `Evaluation`. As traced, the data of a generated
+            split is the number of one batch.
+        generated_batches: How many batches a generated split is evaluated on, or 0.
         structure: The tree that the model's arrays belong in: what the task's `init` returns.
+        has_state: Whether that tree is (params, state).
         is_reversed: Whether arrays are kept with their axes reversed. See `column_major`.
+        varies: Once prepared for a group, what each leaf of the carry varies by.
     """
 
     init_model: Traced
     init_optimizer: Traced
     steps: Mapping[int | None, Traced]
-    blocks: tuple[Block, ...]
+    eval_model: Traced | None
+    evaluations: Mapping[str, Traced]
+    generated_batches: int
     structure: Any
-    is_reversed: bool
+    has_state: bool
+    is_reversed: bool = False
+    varies: Any = None
 
     @property
     def step(self) -> Traced:
@@ -92,12 +139,26 @@ class Run:
         return next(iter(self.steps.values()))
 
     @property
+    def parts(self) -> dict[str, list[Traced]]:
+        """Every function, by what it decides."""
+        training = [self.init_optimizer, *self.steps.values(), self.eval_model]
+        return {
+            "init": [self.init_model],
+            "loss": list(self.evaluations.values()),
+            "step": [each for each in training if each],
+        }
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [each for part in self.parts.values() for each in part]
+
+    @property
     def metrics(self) -> list[str]:
         """The names of everything that an evaluation records."""
         names = (
-            f"{block.split}_{name}"
-            for block in self.blocks
-            for name in ("loss", *block.evaluate.outputs[0])
+            f"{split}_{name}"
+            for split, evaluation in self.evaluations.items()
+            for name in ("loss", *evaluation.outputs.metrics)
         )
         return list(dict.fromkeys(names))
 

@@ -1,21 +1,14 @@
 """Random and quasi-random spaces."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.space import Space, make_axis
+from optgrad.sweeps.space import Interval, Space, make_axis
 from optgrad.sweeps.task import whole_number
-
-
-class Interval(NamedTuple):
-    """A range to draw from. Make one with `uniform` or `log_uniform`."""
-
-    low: float
-    high: float
-    is_logarithmic: bool
 
 
 def uniform(low: float, high: float) -> Interval:
@@ -29,14 +22,14 @@ def log_uniform(low: float, high: float) -> Interval:
     """Values from `low` to `high`, spread evenly in the logarithm."""
     if low <= 0:
         raise ValueError(f"log_uniform needs ends above 0, but got {low} and {high}.")
-    return uniform(low, high)._replace(is_logarithmic=True)
+    return dataclasses.replace(uniform(low, high), is_logarithmic=True)
 
 
 def _space(unit_points: NDArray[np.float64], ranges: dict[str, Any]) -> Space:
     axes, points = {}, {}
     for (name, given), unit in zip(ranges.items(), unit_points.T, strict=True):
         if isinstance(given, Interval):
-            low, high, is_logarithmic = given
+            low, high, is_logarithmic = dataclasses.astuple(given)
             values = low * (high / low) ** unit if is_logarithmic else low + (high - low) * unit
             distinct, points[name] = np.unique(values, return_inverse=True)
             axes[name] = make_axis(name, distinct.tolist())

@@ -22,6 +22,8 @@ def write_reports(file: IO[bytes], reports: list[Report]) -> None:
         index.append({"step": report.step, "leaves": len(report.state), **names})
         arrays |= {f"{i}/{name}": getattr(report, name) for name in _ARRAYS}
         arrays |= {f"{i}/{kind}": np.array([*getattr(report, kind).values()]) for kind in names}
+        if report.stamps is not None:
+            arrays[f"{i}/stamps"] = report.stamps
         for j, leaf in enumerate(report.state):
             # NumPy's format knows no bfloat16 or float8, so their bits are stored.
             is_native = leaf.dtype.type.__module__ == "numpy"
@@ -37,6 +39,7 @@ def read_reports(file: IO[bytes]) -> list[Report]:
                 metrics=dict(zip(entry["metrics"], archive[f"{i}/metrics"], strict=True)),
                 probes=dict(zip(entry["probes"], archive[f"{i}/probes"], strict=True)),
                 state=[archive[f"{i}/state/{j}"] for j in range(entry["leaves"])],
+                stamps=archive.get(f"{i}/stamps"),
                 **{name: archive[f"{i}/{name}"] for name in _ARRAYS},
             )
             for i, entry in enumerate(json.loads(archive["index"].item()))

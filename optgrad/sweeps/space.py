@@ -15,6 +15,15 @@ from optgrad.sweeps.task import whole_number
 RESERVED = ("optimizer", "seed", "step", "trial", "update")
 
 
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A range to draw from. Make one with `uniform` or `log_uniform`."""
+
+    low: float
+    high: float
+    is_logarithmic: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Axis:
     """The values of one hyperparameter, and the labels that stand for them in results."""
@@ -30,6 +39,11 @@ class Axis:
     def is_ordered(self) -> bool:
         """Whether the labels are numbers, so that the axis has ends and neighbours."""
         return all(type(label) in (int, float) for label in self.labels)
+
+    @functools.cached_property
+    def is_whole(self) -> NDArray[np.bool_]:
+        """For each value, whether it is a Python int."""
+        return np.array([type(value) is int for value in self.values])
 
     @functools.cached_property
     def numbers(self) -> NDArray[Any]:
@@ -89,6 +103,8 @@ def _label(value: Any) -> Any:
 
 def make_axis(name: str, given: Any) -> Axis:
     """An axis from a sequence of values, a dict from labels to values, or one value."""
+    if isinstance(given, Space):
+        raise TypeError(f"The axis {name!r} is given a whole space. Give it a list of values.")
     if isinstance(given, jax.Array):
         given = np.asarray(given)
     given = plain(given)
@@ -96,6 +112,11 @@ def make_axis(name: str, given: Any) -> Axis:
         given = [given]
     values = tuple(map(plain, given.values() if isinstance(given, Mapping) else given))
     labels = tuple(_label(plain(x)) for x in (given if isinstance(given, Mapping) else values))
+    if any(isinstance(value, Interval) for value in values):
+        raise TypeError(
+            f"The axis {name!r} needs a list of values, such as og.log_range gives, but has a "
+            "range to draw from. Give that to og.random or og.sobol, and not inside a list."
+        )
     if not values:
         raise ValueError(f"The axis {name!r} is empty: give it at least one value.")
     seen = set()

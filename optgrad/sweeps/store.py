@@ -6,6 +6,7 @@ once every run in it has been saved at a later step.
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import time
@@ -17,8 +18,10 @@ from typing import IO, Self
 
 import filelock
 import numpy as np
+from numpy.typing import NDArray
 
-from optgrad.sweeps.manifest import FORMAT_VERSION, Manifest, StoreError, checksum
+from optgrad.sweeps.identity import checksum
+from optgrad.sweeps.manifest import FORMAT_VERSION, Manifest, StoreError
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records, Report
 from optgrad.sweeps.serialization import read_reports, write_reports
@@ -43,8 +46,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def _report_damage(path: Path, error: Exception) -> None:
-    warnings.warn(f"{path} is damaged and was skipped: {error!r}", stacklevel=2)
+def _warn(path: Path, problem: str) -> None:
+    warnings.warn(f"{path} {problem}", stacklevel=2)
 
 
 def _read_manifest(directory: Path) -> Manifest | None:
@@ -54,50 +57,78 @@ def _read_manifest(directory: Path) -> Manifest | None:
         try:
             document = json.loads(path.read_bytes())
             version = document["format_version"]
-            if version == FORMAT_VERSION:
+            if version <= FORMAT_VERSION:
                 if document["checksum"] != checksum(document["sweep"]):
                     raise ValueError("its checksum is wrong")
                 found.append(Manifest.from_json(document["sweep"]))
         except (ValueError, KeyError, TypeError) as error:
-            _report_damage(path, error)
+            _warn(path, f"is damaged and was skipped: {error!r}")
             continue
-        if version != FORMAT_VERSION:
+        if version > FORMAT_VERSION:
             raise StoreError(
-                f"{path} has format version {version}, and this optgrad reads {FORMAT_VERSION}. "
-                "Upgrade optgrad."
+                f"{path} has format version {version}, and this optgrad reads up to "
+                f"{FORMAT_VERSION}. Upgrade optgrad."
             )
     if not found and (paths or any(_report_files(directory))):
         raise StoreError(f"{directory / _MANIFESTS[0]} and its copy are damaged or missing.")
-    return found[0] if found else None
+    if len({manifest.name for manifest in found}) > 1:
+        raise StoreError(
+            f"{paths[0]} and {paths[1]} are of different stores. Remove the stray one."
+        )
+    # Version 1 counts no revisions, but its rows and seeds only ever grow.
+    return max(found, key=lambda each: (each.revision, each.configs.size, each.seeds), default=None)
 
 
 def _report_files(directory: Path) -> list[Path]:
     return [*sorted(directory.glob("results-*.npz")), *sorted(directory.glob("snapshot-*.npz"))]
 
 
-def _read_files(directory: Path) -> Iterator[tuple[Path, Report]]:
-    for path in _report_files(directory):
+def _belongs(report: Report, manifest: Manifest) -> NDArray[np.bool_]:
+    """For each run of a report, whether it is one of the manifest's."""
+    is_known = (report.rows < manifest.configs.size) & (report.seeds < manifest.seeds)
+    rows = np.where(is_known, report.rows, 0)
+    if manifest.name is not None:
+        is_known &= manifest.stamps[rows] == report.stamps
+    has_names = {*report.metrics, *report.probes} <= {*manifest.metrics, *manifest.probes}
+    has_steps = np.isin(report.recorded, manifest.steps).all()
+    is_as_long = np.asarray(manifest.lengths)[rows] == report.recorded[-1]
+    is_stamped_alike = (report.stamps is None) == (manifest.name is None)
+    return is_known & is_as_long & (has_names and has_steps and is_stamped_alike)  # type: ignore[no-any-return]
+
+
+def _read_files(
+    paths: list[Path], manifest: Manifest, sets_damage_aside: bool = False
+) -> Iterator[tuple[Path, Report]]:
+    """The reports of the manifest's runs. Whatever else the files hold is named in a warning."""
+    for path in paths:
         try:
-            with path.open("rb") as file:
-                reports = read_reports(file)
+            contents = path.read_bytes()
         except FileNotFoundError:
             continue  # A running sweep has just replaced this snapshot.
+        try:
+            reports = read_reports(io.BytesIO(contents))
         except Exception as error:  # Damaged bytes fail in many ways, in zipfile and in NumPy.
-            _report_damage(path, error)
+            _warn(path, f"is damaged and was skipped: {error!r}")
+            if sets_damage_aside:
+                path.rename(path.with_name(f"{path.name}.damaged"))
             continue
-        yield from ((path, report) for report in reports)
+        own = [_belongs(report, manifest) for report in reports]
+        if not all(map(np.all, own)):
+            _warn(path, "has runs of another store, which were left out.")
+        yield from (
+            (path, x.take(runs)) for x, runs in zip(reports, own, strict=True) if runs.any()
+        )
 
 
 def read(directory: Path) -> tuple[Records, dict[str, str]]:
     """All that a store holds, finished or not, and the environment that it was made in."""
-    manifest = _read_manifest(directory)
+    # A running sweep writes its manifest before its results, so it is read after they are listed.
+    paths, manifest = _report_files(directory), _read_manifest(directory)
     if manifest is None:
         raise FileNotFoundError(f"{directory} holds no stored sweep: it has no {_MANIFESTS[0]}.")
     records = manifest.blank_records()
-    for _, report in _read_files(directory):
-        # A running sweep may have added cells since the manifest was read.
-        known = (report.rows < manifest.configs.size) & (report.seeds < manifest.seeds)
-        records.add(dataclasses.replace(report, state=[]).take(known))
+    for _, report in _read_files(paths, manifest):
+        records.add(dataclasses.replace(report, state=[]))
     cut_at = np.array(manifest.cut_at)
     records.cut(cut_at > 0, cut_at)
     return records, manifest.environment
@@ -145,13 +176,21 @@ class Store:
         ours = np.full(self._manifest.configs.size, -1)
         ours[self._rows] = np.arange(len(self._rows))
         reports = []
-        for path, report in _read_files(self._directory):
+        # The damaged files' runs are about to be computed again, so they need be named only once.
+        files = _read_files(_report_files(self._directory), self._manifest, sets_damage_aside=True)
+        for path, report in files:
+            steps = self._records.steps[self._records.steps <= report.recorded[-1]]
+            # A shorter group that is new adds a step to evaluate at, which older runs have passed.
+            if not np.isin(steps, report.recorded).all():
+                continue
             self._note_saved(path, report)
             report = dataclasses.replace(report, rows=ours[report.rows])
-            reports.append(report.take((report.rows >= 0) & (report.seeds < self._records.seeds)))
+            report = report.take((report.rows >= 0) & (report.seeds < self._records.seeds))
+            reports.append(report.at_steps(steps))
         return reports
 
     def _write_manifest(self) -> None:
+        self._manifest.revision += 1
         sweep = self._manifest.to_json()
         document = {"format_version": FORMAT_VERSION, "checksum": checksum(sweep), "sweep": sweep}
         text = json.dumps(document).encode()
@@ -167,7 +206,8 @@ class Store:
     def _write(self, kind: str, reports: list[Report]) -> None:
         path = self._directory / f"{kind}-{uuid.uuid4().hex}.npz"
         with replacing(path) as file:
-            write_reports(file, reports)
+            stamps = self._manifest.stamps
+            write_reports(file, [dataclasses.replace(x, stamps=stamps[x.rows]) for x in reports])
         for report in reports:
             self._note_saved(path, report)
         for old, snapshot in list(self._snapshots.items()):

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from optgrad.sweeps import hosts
+from optgrad.sweeps import diagnosis, hosts
 from optgrad.sweeps.engine import Engine, Round, state_fits
 from optgrad.sweeps.halving import Halving
+from optgrad.sweeps.interrupts import Interrupts
 from optgrad.sweeps.manifest import blank_records, environment
 from optgrad.sweeps.plan import Plan, plan
 from optgrad.sweeps.probes import Probes
@@ -33,7 +34,12 @@ def _survivors(
     metric, sign = choose_metric(records.metrics, prune.metric, prune.maximize)
     scores, kept = sign * records.at(metric, steps), np.zeros_like(alive)
     for rows in records.configs.by_optimizer(np.flatnonzero(alive)):
-        kept[ranked(scores, rows)[: math.ceil(len(rows) / prune.factor)]] = True
+        order, quota = ranked(scores, rows), math.ceil(len(rows) / prune.factor)
+        kept[order[:quota]] = True
+        # Where the scores cannot fill the places, or are all alike, there is no ground for a cut.
+        if len(order) < quota or (len(order) > 1 and (scores[order] == scores[order[0]]).all()):
+            has_failed = records.diverged[rows] & (records.diverged_at[rows] <= steps[rows, None])
+            kept[rows[~has_failed.any(axis=1)]] = True
     return kept
 
 
@@ -84,8 +90,9 @@ def sweep(
 ) -> Result:
     """Train every configuration of a space with every seed.
 
-    Axes go to the task's and the optimizer's functions by argument name. Numeric axes are traced,
-    so a whole grid is one compilation. The rest are compiled once for each value.
+    Axes go to the task's and the optimizer's functions by argument name. Numeric axes are traced
+    where that gives what their plain values do, so a whole grid is one compilation. The rest are
+    compiled once for each value.
 
     Args:
         task: A `Task`, or a function from hyperparameters to one.
@@ -127,9 +134,11 @@ def run(
     """Carry out what `plan` returned, without tracing it again. `sweep` is the two in turn."""
     if not isinstance(made, Plan):
         raise TypeError(f"run takes what og.plan returns, but got {made!r}.")
-    records, is_first = blank_records(made), jax.process_index() == 0
     with contextlib.ExitStack() as stack:
-        engine, writer = Engine(made, records, takes_snapshots=store is not None), None
+        stack.enter_context(made.jax_settings())
+        interrupts = stack.enter_context(Interrupts(are_deferred=True))
+        records, is_first = blank_records(made), jax.process_index() == 0
+        engine, writer = Engine(made, records, interrupts, takes_snapshots=store is not None), None
         if store is not None:
             opened = Store(Path(store), made, records)
             stack.push(opened)
@@ -142,7 +151,9 @@ def run(
         stack.enter_context(engine)
         bar = tqdm(unit=" updates", unit_scale=True, disable=not (progress and is_first))
         _train(made, records, engine, writer, stack.enter_context(bar))
-    return Result(records, environment(made), made)
+        if records.diverged.all():
+            diagnosis.check_init(made.groups[0])
+        return Result(records, environment(made), made)
 
 
 def load(store: str | os.PathLike[str]) -> Result:

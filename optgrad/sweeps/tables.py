@@ -141,6 +141,9 @@ def tidy(records: Records) -> pd.DataFrame:
     """A row for each configuration, seed and recorded step."""
     shape = records.configs.size, records.seeds, len(records.steps)
     within = np.broadcast_to((records.steps <= records.lengths[:, None])[:, None], shape)
+    # A healthy run with no value at a step that it passed was stored before that step was added.
+    has_passed = (records.steps <= records.reached[..., None]) & ~records.diverged[..., None]
+    within = within & ~(has_passed & np.isnan(records.metrics["train_loss"]))
     rows, seeds, slots = np.nonzero(within)
     columns = _columns(records.configs, rows)
     columns |= {"seed": seeds, "step": records.steps[slots]}

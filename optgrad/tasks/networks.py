@@ -40,14 +40,14 @@ def dense(layer: Tree, x: jax.Array) -> jax.Array:
 
 
 def _dropout(rate: Any) -> Callable[[jax.Array, Any, int], jax.Array]:
-    is_known = not isinstance(rate, jax.core.Tracer)
+    is_known = rate is not None and not isinstance(rate, jax.core.Tracer)
     if is_known and not np.all((np.asarray(rate) >= 0) & (np.asarray(rate) < 1)):
         raise ValueError(f"dropout={rate} is out of range: it must be in [0, 1).")
 
     def drop(x: jax.Array, key: Any, layer: int) -> jax.Array:
-        if key is None or (is_known and rate == 0):
+        if key is None or rate is None:
             return x
-        is_kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - rate, x.shape)
+        is_kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1.0 - rate, x.shape)
         return jnp.where(is_kept, x / (1 - rate), 0)
 
     return drop
@@ -57,7 +57,7 @@ def mlp(
     sizes: Sequence[int],
     activation: Callable[..., Any] = jax.nn.relu,
     initializer: Initializer = HE,
-    dropout: float = 0.0,
+    dropout: float | None = None,
 ) -> Network:
     """Dense layers of the given sizes, with dropout after each hidden one."""
     drop, sizes = _dropout(dropout), [whole_number("width", size) for size in sizes]
@@ -75,7 +75,7 @@ def cnn(
     kernels: Sequence[int],
     channels: int,
     initializer: Initializer = HE,
-    dropout: float = 0.0,
+    dropout: float | None = None,
 ) -> Network:
     """ReLU convolutions with stride 2 and padding 1, then a dense layer to 10 classes."""
     drop, rank, channels = _dropout(dropout), len(image), whole_number("channels", channels)

@@ -22,7 +22,7 @@ def digits(
     depth: int = 1,
     activation: Callable[..., Any] = jax.nn.relu,
     initializer: Initializer = HE,
-    dropout: float = 0.0,
+    dropout: float | None = None,
     batch_size: int | None = 64,
     standardize: bool = True,
 ) -> Task:
@@ -35,7 +35,9 @@ def digits(
     return _task(network, datasets.digits(bool(standardize)), batch_size)
 
 
-def digits_cnn(channels: int = 16, dropout: float = 0.0, batch_size: int | None = 64) -> Task:
+def digits_cnn(
+    channels: int = 16, dropout: float | None = None, batch_size: int | None = 64
+) -> Task:
     """Two 3×3 convolutions and a dense layer, on the same digits."""
     network = networks.cnn((8, 8), (3, 3), channels, dropout=dropout)
     return _task(network, datasets.digits(True), batch_size)

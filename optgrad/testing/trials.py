@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+
+from optgrad.transforms.stage import with_extra_args
 
 Tree: TypeAlias = Any
 
@@ -23,7 +24,7 @@ def update(transform: Any, grads: Tree, state: Any, params: Tree) -> tuple[Tree,
         return sum(terms, jnp.asarray(1.0))
 
     extra_args = {"value": jnp.asarray(1.0), "grad": grads, "value_fn": value_fn}
-    return optax.with_extra_args_support(transform).update(grads, state, params, **extra_args)  # type: ignore[no-any-return]
+    return with_extra_args(transform).update(grads, state, params, **extra_args)  # type: ignore[no-any-return]
 
 
 def stepped(transform: Any, params: Tree, gradients: list[Tree], step: Any = update) -> list[Tree]:

@@ -29,9 +29,7 @@ from optgrad.transforms.leaves import (
 from optgrad.transforms.moments import weighted_sum
 from optgrad.transforms.order import Role, check_order, in_branches, in_series
 from optgrad.transforms.recorded_rate import UnrecordedScaleState
-from optgrad.transforms.stage import Stage, is_stage, stage
-
-_TINY = float(jnp.finfo(jnp.float32).tiny)
+from optgrad.transforms.stage import Stage, is_stage, stage, with_extra_args
 
 
 @stage()
@@ -46,10 +44,7 @@ def _checked_stage(candidate: Any) -> optax.GradientTransformationExtraArgs:
             f"Expected a stage, but got {getattr(candidate, '__name__', candidate)!r}. Call a "
             "stage's function to make one, and wrap a rate in scale_by_learning_rate(...)."
         )
-    if isinstance(candidate, optax.MultiSteps):
-        # It takes extra arguments, but its type does not say so, and Optax would drop them.
-        return optax.GradientTransformationExtraArgs(candidate.init, candidate.update)
-    return optax.with_extra_args_support(candidate)
+    return with_extra_args(candidate)
 
 
 def chain(*stages: optax.GradientTransformation) -> Stage:
@@ -150,7 +145,8 @@ def _quotient(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.
 
 @traced_once
 def _quotient_by_root_alone(n: jax.Array, d: jax.Array, eps: Number, eps_root: Number) -> jax.Array:
-    return n * jax.lax.rsqrt(d.real + eps_root)
+    square = d.real + eps_root
+    return n * jax.lax.rsqrt(jnp.where(square == 0, 1, square))
 
 
 @stage(Role.NORMALIZER)
@@ -165,10 +161,7 @@ def divide_by_root(
 
     The result and its derivatives stay finite where g is 0, even with eps = 0.
     """
-
-    formula = _quotient
-    if isinstance(eps, float) and eps == 0 and isinstance(eps_root, float) and eps_root > _TINY:
-        formula = _quotient_by_root_alone
+    formula = _quotient_by_root_alone if isinstance(eps, float) and eps == 0 else _quotient
     return _side_by_side(formula, numerator, denominator, eps, eps_root)
 
 

@@ -25,7 +25,7 @@ def rate_rule(rate: Hyperparameter, sign: int) -> tuple[Callable[..., Any], Call
         value = value_at(rate, state.step)
         factor = sign * value
         used = jnp.asarray(value, state.rate.dtype)
-        if isinstance(value, float):
+        if not callable(rate):
             # Returning a bare constant would cost XLA two copies and a new buffer at every step.
             used = jnp.where(state.rate == used, state.rate, used)
         return leafwise(lambda x: factor * x, g), record(tick(state.step), used)

@@ -22,6 +22,14 @@ S = TypeVar("S", bound="Stage")
 _REPR_WIDTH = 88
 
 
+def with_extra_args(transform: Any) -> optax.GradientTransformationExtraArgs:
+    """The transformation, made to take the extra arguments of `update`, if only to ignore them."""
+    # `MultiSteps` passes them on, but Optax's helper does not know that, and would drop them.
+    if isinstance(getattr(transform.update, "__self__", None), optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(transform.init, transform.update)
+    return optax.with_extra_args_support(transform)
+
+
 class CountState(NamedTuple):
     """The state of a stage that keeps nothing but the step count for its schedules."""
 

@@ -21,6 +21,14 @@ def warmed(w):
     return og.warmup_cosine(0.1, w, 100)
 
 
+def generate(key):
+    return jax.random.normal(key, (4, 3)), jnp.zeros(4)
+
+
+def generating(function, **changes):
+    return regression(train=function, batch_size=None, **changes)
+
+
 BAD = {
     "axis 'lr' is empty": lambda: og.grid(lr=[]),
     "has 0.1 twice": lambda: og.grid(lr=[0.1, 0.1]),
@@ -46,6 +54,48 @@ BAD = {
     r"validation\[1\] contains NaN, first in example 2": lambda: regression(
         validation=(X[:3], np.array([0, 0, np.nan]))
     ),
+    r"train\[1\] holds 1700000000000, .* int32": lambda: run(
+        regression(train=(X[:50], np.full(50, 17 * 10**11)))
+    ),
+    r"test\[0\] holds 1e\+40, .* float32": lambda: run(
+        regression(test=(np.full((2, 3), 1e40), Y[:2]))
+    ),
+    r"validation\[1\] has shape \(1,\), but one of train\[1\] has \(\)": lambda: regression(
+        validation=(X, Y[:, None])
+    ),
+    r"test\[1\] has shape \(1,\)": lambda: run(generating(generate, test=(X, Y[:, None]))),
+    r"validation\[0\] has shape \(2,\), .* \(3,\), and the task fails": lambda: run(
+        regression(validation=(X[:, :2], Y))
+    ),
+    r"train\[1\] contains infinity, first in example 4": lambda: run(
+        regression(train=(X, np.where(np.arange(90) == 4, np.inf, Y)))
+    ),
+    r"train\[0\] contains infinity, first in example 0": lambda: run(
+        regression(train=(np.where(X[0, 0] == X, -np.inf, X), Y))
+    ),
+    "ignores its key": lambda: run(generating(lambda key: (np.random.rand(4, 3), np.ones(4)))),
+    "other values each time": lambda: run(
+        generating(lambda k: (generate(k)[0], np.random.rand(4)))
+    ),
+    "epochs=3 needs examples": lambda: run(generating(generate), steps=None, epochs=3),
+    "train is an iterator": lambda: regression(train=iter([(X, Y)])),
+    "uses its key in evaluation": lambda: run(
+        og.Task(lambda key: 1.0, lambda x, batch, key: x * jax.random.normal(key))
+    ),
+    "init must be a function of a key, but is a dict": lambda: regression(init={"w": X}),
+    "metrics must be a function .* but is a list": lambda: regression(metrics=["accuracy"]),
+    r"probes must be a list .*\[grad_norm\]": lambda: run(probes=og.grad_norm),
+    "takes 'grad'. Did you mean grads?": lambda: run(probes={"size": lambda grad: grad}),
+    "takes 'opt_state'. Did you mean state?": lambda: run(
+        probes={"a": lambda params, opt_state: 0}
+    ),
+    "'learning_rate' needs a list of values": lambda: og.grid(
+        learning_rate=og.log_uniform(1e-4, 1)
+    ),
+    "cannot be called 'steps'": lambda: run(None, lambda steps: og.sgd(0.1), og.grid(steps=[5, 9])),
+    "'batch_size' has 32, but the task always trains on batches of 16": lambda: run(
+        regression(), lambda batch_size: og.sgd(batch_size / 1e3), og.grid(batch_size=[16, 32])
+    ),
     "test is empty": lambda: regression(test=(X[:0], Y[:0])),
     "either steps or epochs": lambda: run(epochs=1),
     "steps=0 is out of range": lambda: run(steps=0),
@@ -68,6 +118,30 @@ def test_bad_input_is_refused_before_anything_is_compiled(message, monkeypatch):
     monkeypatch.setattr(programs, "compile_program", lambda *_: pytest.fail("It compiled."))
     with pytest.raises((ValueError, TypeError), match=message):
         BAD[message]()
+
+
+def test_nan_from_init_is_named():
+    task = regression(init=lambda key: {"w": jnp.ones((3, 5)), "v": jnp.log(-jnp.ones(5))})
+    with pytest.raises(ValueError, match=r"init returned NaN or infinity in params\['v'\]"):
+        run(task)
+
+
+def test_infinities_that_the_loss_handles_and_longer_held_out_sequences_are_allowed():
+    def loss(w, mask, key):
+        return jax.nn.logsumexp(w + mask, axis=1).mean()
+
+    masks = np.tile([0, -np.inf], (4, 1)), np.tile([0, 0, -np.inf], (4, 1))
+    result = run(og.Task(lambda key: 0.0, loss, *masks))
+    assert result.best().value == pytest.approx(np.log(2) - 0.5)
+
+
+def test_a_list_or_an_array_can_be_the_value_of_an_axis():
+    def task(sizes, start):
+        return og.Task(lambda key: jnp.zeros(sizes) + start[0], lambda x, batch, key: x.sum())
+
+    space = og.grid(sizes=[[1, 2], [2, 2]], start={"low": np.zeros(2), "high": np.ones(2)})
+    result = run(task, og.sgd(0.1), space)
+    np.testing.assert_allclose(result.params(**result.best().hyperparams), np.full((2, 2), -0.5))
 
 
 def test_a_plan_runs_as_its_sweep_does():
@@ -123,10 +197,10 @@ def test_an_accelerators_programs_run_and_lower_for_cuda_and_tpu(monkeypatch):
     expected = sweep(*arguments, steps=7, seeds=2).data.val_loss
     compile_program, exported = programs.compile_program, []
 
-    def also_export(program, static, traced, layout, arguments, *rest):
-        function = jax.jit(lambda *values: program(*static, traced, layout, *values))
+    def also_export(program, static, layout, traced, arguments, *rest):
+        function = jax.jit(lambda *values: program(*static, layout, traced, *values))
         exported.append(jax.export.export(function, platforms=["cuda", "tpu"])(*arguments))
-        return compile_program(program, static, traced, layout, arguments, *rest)
+        return compile_program(program, static, layout, traced, arguments, *rest)
 
     monkeypatch.setattr(programs, "compile_program", also_export)
     monkeypatch.setattr(Hardware, "is_cpu", False)

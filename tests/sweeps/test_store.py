@@ -1,5 +1,6 @@
 """Nothing is lost: stores under kills, full disks, damage and misuse."""
 
+import contextlib
 import errno
 import ipaddress
 import json
@@ -9,6 +10,7 @@ import socket
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -17,9 +19,11 @@ import xarray as xr
 
 import optgrad as og
 from optgrad.sweeps import engine, store, trainer
-from tests.toys import X, Y, adam, output_of, regression, start_python, sweep
+from optgrad.sweeps.hardware import Hardware
+from tests.toys import X, Y, adam, output_of, parabola, regression, start_python, sweep
 
 RATES = [0.01, 0.03, 0.1]
+VERSION_1 = Path(__file__).parent / "store-v1"
 
 
 def stored(path, task=None, optimizer=adam, rates=RATES, **options):
@@ -101,6 +105,115 @@ def test_a_different_sweep_is_refused_with_the_reason(tmp_path, reason):
     assert contents(tmp_path) == before
 
 
+def test_a_label_that_stands_for_another_value_is_refused(tmp_path):
+    stored(tmp_path, rates={"low": 0.001, "high": 0.002})
+    with pytest.raises(og.StoreError, match=r"lr=low stood for 0\.001 and now stands for 0\.02"):
+        stored(tmp_path, rates={"low": 0.02, "high": 0.05})
+
+
+def test_new_values_alone_are_checked_against_the_stored_code(tmp_path):
+    stored(tmp_path)
+    with pytest.raises(og.StoreError, match="the optimizer has changed"):
+        stored(tmp_path, optimizer=lambda lr: og.adam(2 * lr), rates=[0.2])
+    stored(tmp_path, rates=[0.2])
+    assert og.load(tmp_path).data.finished.sum() == 8
+
+
+@contextlib.contextmanager
+def another_shuffle():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            np.random, "default_rng", lambda seed: np.random.Generator(np.random.SFC64(seed))
+        )
+        yield
+
+
+SETTINGS = {
+    "jax_threefry_partitionable was True": lambda: jax.threefry_partitionable(False),
+    "jax_default_prng_impl was threefry2x32": lambda: jax.default_prng_impl("rbg"),
+    "jax_enable_x64 was False": jax.enable_x64,
+    "NumPy's shuffle was": another_shuffle,
+    "loss or metrics": lambda: jax.default_matmul_precision("bfloat16"),
+}
+
+
+@pytest.mark.parametrize("reason", SETTINGS)
+def test_other_random_numbers_or_precisions_are_refused(tmp_path, reason):
+    stored(tmp_path)
+    with SETTINGS[reason](), pytest.raises(og.StoreError, match=reason):
+        stored(tmp_path)
+
+
+def test_the_values_that_a_callback_reads_are_covered(tmp_path):
+    def task(scale):
+        def loss(x, batch, key):
+            return x**2 * jax.pure_callback(lambda: np.float32(scale), jnp.zeros(()))
+
+        return og.Task(lambda key: 1.0, loss)
+
+    xr.testing.assert_identical(stored(tmp_path, task(1.0)).data, stored(tmp_path, task(1.0)).data)
+    with pytest.raises(og.StoreError, match="loss or metrics have changed"):
+        stored(tmp_path, task(2.0))
+
+
+def test_rewrites_and_the_tracing_of_an_axis_are_no_part_of_the_identity(
+    tmp_path, monkeypatch, trained
+):
+    def run(*values):
+        space = og.grid(momentum=values, learning_rate=[0.01, 0.1], dropout=[0.1])
+        return sweep(og.tasks.digits_cnn, og.sgd, space, steps=2, store=tmp_path)
+
+    first = run(0.5, 0.9).data.val_loss
+    trained.clear()
+    monkeypatch.setattr(Hardware, "is_cpu", False)
+    extended = run(0.5, 0.9, None).data.val_loss
+    assert sorted(trained) == [(4, 0, 0), (5, 0, 0)]
+    np.testing.assert_array_equal(extended[:2], first)
+    np.testing.assert_array_equal(og.load(tmp_path).data.val_loss, extended)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_another_store_is_named_and_left_out(tmp_path, version):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    shutil.copytree(VERSION_1, ours) if version == 1 else stored(ours, seeds=1)
+    expected = og.load(ours).data
+    stored(theirs, rates=[1e-3, 2e-3, 3e-3], seeds=1)
+    shutil.copy(next(theirs.glob("results-*")), ours / "results-stray.npz")
+    with pytest.warns(UserWarning, match=r"results-stray\.npz has runs of another store"):
+        xr.testing.assert_identical(og.load(ours).data, expected)
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "sweep.copy.json"])
+def test_the_newer_manifest_serves(tmp_path, trained, name):
+    stored(tmp_path, rates=RATES[:1], seeds=1)
+    older = (tmp_path / name).read_bytes()
+    whole = stored(tmp_path).data
+    (tmp_path / name).write_bytes(older)
+    trained.clear()
+    xr.testing.assert_identical(og.load(tmp_path).data, whole)
+    xr.testing.assert_identical(stored(tmp_path).data, whole)
+    assert not trained
+
+
+@pytest.mark.parametrize("which", ["data", "closes over"])
+def test_an_array_that_changed_in_place_is_never_trained_on(tmp_path, which):
+    x, scale = np.ones(4, np.float32), np.ones(4, np.float32)
+    task = og.Task(lambda key: 0.0, lambda w, x, key: jnp.mean((w - x * scale) ** 2), x)
+    stored(tmp_path, task)
+    resumed = stored(tmp_path, task)
+    (x if which == "data" else scale)[0] = 9
+    with pytest.raises(ValueError, match=f"{which} has changed since"):
+        resumed.params()
+
+
+def test_a_float64_sweep_gives_its_model_outside_the_context(tmp_path):
+    with jax.enable_x64():
+        expected = np.asarray(stored(tmp_path, parabola()).params())
+        resumed = stored(tmp_path, parabola())
+    assert expected.dtype == np.float64
+    assert np.asarray(resumed.params()) == expected
+
+
 def test_a_second_writer_is_refused(tmp_path, monkeypatch):
     refusals, add = [], store.Store.add
 
@@ -130,6 +243,8 @@ def test_a_damaged_file_is_named_and_the_rest_loads(tmp_path, damage, pattern):
     assert finished.sum("lr").values.tolist() == [0 if victim.suffix == ".npz" else 3, 3]
     with pytest.warns(UserWarning, match=victim.name):
         xr.testing.assert_allclose(stored(tmp_path).data, whole.data, rtol=1e-4)
+    # Any further warning would be an error.
+    assert og.load(tmp_path).is_complete
 
 
 def test_a_full_disk_stops_the_sweep_and_it_resumes_in_the_middle(tmp_path, monkeypatch, trained):
@@ -159,13 +274,17 @@ def test_a_full_disk_stops_the_sweep_and_it_resumes_in_the_middle(tmp_path, monk
 
 
 def test_a_version_1_store_opens_and_a_newer_one_is_refused(tmp_path):
-    path = shutil.copytree(Path(__file__).parent / "store-v1", tmp_path / "store")
+    path = shutil.copytree(VERSION_1, tmp_path / "store")
     data = og.load(path).data
     np.testing.assert_allclose(data.train_loss.sel(lr=0.5, seed=1), 0.25**data.step / 2)
     np.testing.assert_allclose(data.grad_norm.sel(lr=0.5, seed=1), 0.5 ** data["update"])
     assert data.diverged_at.sel(lr=1025).values.tolist() == [7, 7]
-    (path / "sweep.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(og.StoreError, match="format version 2"):
+    before = contents(path)
+    with pytest.raises(og.StoreError, match=r"format version 1.*og\.load still opens it"):
+        stored(path)
+    assert contents(path) == before
+    (path / "sweep.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(og.StoreError, match="format version 3"):
         og.load(path)
 
 

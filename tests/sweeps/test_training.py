@@ -8,9 +8,9 @@ import pytest
 import xarray as xr
 
 import optgrad as og
-from optgrad.sweeps import blocks, pacing
+from optgrad.sweeps import pacing
 from optgrad.sweeps.batches import batch_order
-from tests import toys
+from tests import plain, toys
 from tests.toys import adam, parabola, regression, sgd, sweep
 
 RATES = [1e-3, 3e-3, 1e-2, 3e-2, 0.1]
@@ -19,20 +19,8 @@ RATES = [1e-3, 3e-3, 1e-2, 3e-2, 0.1]
 def test_a_cell_equals_a_plain_optax_loop():
     task = regression()
     result = sweep(task, adam, og.grid(lr=RATES), steps=20, seeds=3, eval_every=8)
-    params, optimizer = toys.init(jax.random.key(2)), optax.adam(0.03)
-    state, gradient = optimizer.init(params), jax.jit(jax.grad(task.loss))
-    losses, stream = [], jax.random.fold_in(jax.random.key(2), 2**31 - 1)
-    for step, rows in enumerate(batch_order(50, 1)(2, 0, 20 * 16).reshape(20, 16)):
-        losses.append(task.loss(params, task.validation, None))
-        grads = gradient(params, (toys.X[rows], toys.Y[rows]), jax.random.fold_in(stream, step))
-        updates, state = optimizer.update(grads, state)
-        params = optax.apply_updates(params, updates)
-    cell = result.data.sel(lr=0.03, seed=2)
-    assert cell.step.values.tolist() == [0, 8, 16, 20]
-    expected = [*losses[::8], task.loss(params, task.validation, None)]
-    np.testing.assert_allclose(cell.val_loss, expected, rtol=1e-4)
-    np.testing.assert_allclose(cell.train_loss[-1], task.loss(params, task.train, None), rtol=1e-4)
-    np.testing.assert_allclose(cell.test_accuracy[-1], task.metrics(params, task.test)["accuracy"])
+    expected, params = plain.loop(task, optax.adam(0.03), seed=2, recorded=[0, 8, 16, 20])
+    plain.assert_cell_equals(result.data.sel(lr=0.03, seed=2), expected)
     np.testing.assert_allclose(result.params(lr=0.03, seed=2)["w"], params["w"], atol=1e-4)
 
 
@@ -75,27 +63,6 @@ def test_epochs_are_shuffled_by_seed_however_they_are_cut(examples):
     assert (epochs[0] != epochs[1]).any()
     assert (epochs[0] != stream(1, 0, examples)).any()
     np.testing.assert_array_equal(stream(0, 2000, 4500), epochs.ravel()[2000:4500])
-
-
-@pytest.mark.parametrize("examples", [101, 120])
-def test_evaluation_in_blocks_visits_every_example_once(monkeypatch, examples):
-    monkeypatch.setattr(blocks, "_EVALUATION_BYTES", 1)
-    x = np.arange(examples, dtype=np.float32) ** 2
-    task = og.Task(lambda key: 1.0, lambda w, x, key: jnp.mean(w * x), x, batch_size=16)
-    assert len(og.plan(task, og.sgd(0.0), og.grid(), steps=1).groups[0].run.blocks[0].starts) > 1
-    loss = sweep(task, og.sgd(0.0), og.grid(), steps=1).data.train_loss
-    np.testing.assert_allclose(loss, [[x.mean()]], rtol=1e-6)
-
-
-def test_splits_share_a_program_and_the_held_out_one_stays_whole():
-    x = np.arange(75, dtype=np.float32) ** 2
-    task = og.Task(lambda key: 1.0, lambda w, x, key: jnp.mean(w * x), x[:60], x[60:], batch_size=4)
-    train, held_out = og.plan(task, og.sgd(0.0), og.grid(), steps=1).groups[0].run.blocks
-    assert train.evaluate.fingerprint == held_out.evaluate.fingerprint
-    assert held_out.share == 1
-    data = sweep(task, og.sgd(0.0), og.grid(), steps=1).data
-    np.testing.assert_allclose(data.train_loss, [[x[:60].mean()]], rtol=1e-6)
-    np.testing.assert_allclose(data.val_loss, [[x[60:].mean()]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
@@ -266,13 +233,6 @@ def test_the_rate_can_be_both_an_axis_and_a_probe():
     assert data.probe_learning_rate[:, 0].values.tolist() == [[0.5, 0.25], [1, 0.5]]
 
 
-def test_no_batched_lapack_on_a_cpu():
-    # Two batched calls at once can deadlock XLA's thread pool.
-    space = og.grid(damping=og.log_range(0.1, 1, 8))
-    plan = og.plan(parabola(), lambda damping: og.scale_by_newton(damping), space, steps=1)
-    assert plan.groups[0].width.runs == 1 or not plan.hardware.is_cpu
-
-
 STOCK = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb
 lars lbfgs lion nadam nadamw noisy_sgd novograd optimistic_adam_v2 optimistic_gradient_descent
 polyak_sgd radam rmsprop rprop sgd sign_sgd sm3 yogi"""
@@ -302,12 +262,11 @@ def test_every_stock_optax_optimizer_sweeps(name):
 
 def test_65536_runs_fit_in_2_gib():
     code = """
-import resource, sys, optgrad as og
-from tests.toys import regression
+import optgrad as og
+from tests.toys import peak_memory, regression
 space = og.grid(learning_rate=og.log_range(1e-4, 1, 256), weight_decay=og.log_range(1e-4, 1, 256))
 result = og.sweep(regression(), og.adamw, space, steps=10)
 assert result.data.finished.sum() == 65536
-unit = 1 if sys.platform == "darwin" else 1024
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+print(peak_memory())
 """
     assert int(toys.output_of(toys.start_python(code, JAX_PLATFORMS="cpu"))) < 2**31

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 
 import optgrad as og
+from tests import plain
 from tests.toys import X, Y, sweep
 
 STEPS, SEED = 3, 1
@@ -18,7 +19,7 @@ OPTIMIZER = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
 
 
 def step_key(step):
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(SEED), 2**31 - 1), step)
+    return plain.step_key(SEED, step)
 
 
 def cross_entropy(logits, labels):

@@ -132,7 +132,7 @@ def test_a_deliberate_loss_over_all_pairs_is_left_alone(loss):
     ("train", "options", "message"),
     [
         ({"x": LOGITS, "y": VALID}, {}, r"train must be a pair \(x, y\), but is a dict"),
-        (lambda key: (LOGITS, VALID, VALID), {}, "A batch must be a pair"),
+        (lambda key: (LOGITS, VALID, jax.random.normal(key)), {}, "A batch must be a pair"),
         ((LOGITS, VALID), {"loss": "mse"}, "loss must be a function"),
         ((LOGITS, VALID), {"metrics": lambda o, y: o.sum()}, "metrics= must return a dict"),
         ((LOGITS, (VALID, VALID)), {}, "one array as the targets"),

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optgrad.jaxprs import QUICK_CPU_OPTIONS, bind, calling
+from optgrad.jaxprs import QUICK_CPU_OPTIONS, bind, calling, known_options, one_matrix_at_a_time
 from optgrad.sweeps.cpu import products, threefry
 
 # Estimated seconds of work, below which machine code is not worth optimizing at all (it then runs
@@ -29,7 +29,7 @@ def compiler_options(seconds: float) -> dict[str, Any]:
         # The pass that makes one kernel of a tiny loop then fails on them.
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
     }
-    return options | (QUICK_CPU_OPTIONS if seconds < _QUICK_SECONDS else {})
+    return known_options(options | (QUICK_CPU_OPTIONS if seconds < _QUICK_SECONDS else {}))
 
 
 def _reduce_alone(eqn: JaxprEqn, array: jax.Array) -> list[jax.Array]:
@@ -48,5 +48,6 @@ def _faster(eqn: JaxprEqn) -> Callable[..., Any] | None:
 
 
 def choose_kernels(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations, each replaced by a faster equal where there is one."""
-    return [calling(eqn, faster) if (faster := _faster(eqn)) else eqn for eqn in jaxpr.eqns]
+    """The equations, each replaced by a faster or safer equal where there is one."""
+    equations = one_matrix_at_a_time(jaxpr)
+    return [calling(eqn, faster) if (faster := _faster(eqn)) else eqn for eqn in equations]

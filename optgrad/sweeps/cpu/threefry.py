@@ -60,9 +60,11 @@ def _for_each_place(draw: Callable[..., jax.Array], shape: tuple[int, ...], key:
 def unrolled(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A faster function for an equation that draws bits or derives keys, if there is one."""
     name, output = eqn.primitive.name, eqn.outvars[0].aval
+    with eqn.ctx.manager:
+        is_partitionable = jax.config.jax_threefry_partitionable
     if (
         eqn.invars[0].aval.dtype != jax.random.key_dtype(_IMPLEMENTATION)
-        or not jax.config.jax_threefry_partitionable
+        or not is_partitionable
         or eqn.params.get("num_streams", 1) != 1
         or not 0 < output.size < 2**32
     ):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.run import is_key
+from optgrad.jaxprs import is_key
 from optgrad.sweeps.task import Task, Tree
 from optgrad.tasks.dataflow import has_tracers
 from optgrad.tasks.modules.adapter import module_task

@@ -1,0 +1,72 @@
+"""Which of a traced function's outputs depend on which inputs, seen through calls and loops."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from optgrad.jaxprs.interpreter import ScanParts, call
+
+Tags = frozenset[str]
+NO_TAGS: Tags = frozenset()
+
+
+def _tags(value: Any) -> Tags:
+    """Literals and constants arrive as their values, and carry no tags."""
+    return value if isinstance(value, frozenset) else NO_TAGS
+
+
+def settled(step: Callable[[list[Tags]], Sequence[Tags]], carry: list[Tags]) -> list[Tags]:
+    """The tags that a loop's carry has after any number of steps."""
+    while (grown := list(map(operator.or_, carry, step(carry)))) != carry:
+        carry = grown
+    return carry
+
+
+def _scan(eqn: JaxprEqn, tags: list[Tags]) -> list[Tags]:
+    parts = ScanParts.of(eqn)
+
+    def body(carry: list[Tags]) -> list[Tags]:
+        return propagate(eqn.params["jaxpr"], [*tags[parts.consts], *carry, *tags[parts.xs]])
+
+    carry = settled(body, tags[parts.carry])
+    return [*carry, *body(carry)[parts.carry_size :]]
+
+
+def _while(eqn: JaxprEqn, tags: list[Tags]) -> list[Tags]:
+    params = eqn.params
+    first_const = params["cond_nconsts"]
+    first_carry = first_const + params["body_nconsts"]
+
+    def body(carry: list[Tags]) -> list[Tags]:
+        (condition,) = propagate(params["cond_jaxpr"], [*tags[:first_const], *carry])
+        results = propagate(params["body_jaxpr"], [*tags[first_const:first_carry], *carry])
+        return [result | condition for result in results]
+
+    return settled(body, tags[first_carry:])
+
+
+def _rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Tags]:
+    tags = list(map(_tags, inputs))
+    match eqn.primitive.name:
+        case "jit":
+            return propagate(eqn.params["jaxpr"], tags)
+        case "scan":
+            return _scan(eqn, tags)
+        case "while":
+            return _while(eqn, tags)
+        case "cond":
+            index, *operands = tags
+            branches = [propagate(branch, operands) for branch in eqn.params["branches"]]
+            return [index.union(*results) for results in zip(*branches, strict=True)]
+    return [functools.reduce(operator.or_, tags, NO_TAGS)] * len(eqn.outvars)
+
+
+def propagate(closed: ClosedJaxpr, tags: Sequence[Tags]) -> list[Tags]:
+    """For each output, the tags of all the arguments that it may depend on.
+
+    It errs toward too many: an output without a tag is one that `vmap` would leave unmapped.
+    """
+    return list(map(_tags, call(closed, tags, _rule)))

@@ -1,0 +1,79 @@
+"""Digests of everything that decides a cell of a sweep.
+
+They are taken from the code as it is written, with each configuration's own values in it. So they
+do not depend on which axes are traced, or on how the run is rewritten.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from optgrad.jaxprs import digest
+from optgrad.sweeps.batches import batch_order
+from optgrad.sweeps.group import Group
+from optgrad.sweeps.plan import Plan
+from optgrad.sweeps.run import Columns, Traced
+
+# What it means when each part of a configuration's identity differs.
+PARTS = {
+    "data": "the data has changed",
+    "batch_size": "the task's batch size has changed",
+    "init": "the task's initial parameters have changed",
+    "loss": "the task's loss or metrics have changed",
+    "step": "the optimizer has changed, or a probe, or the task's loss in training mode",
+}
+# Digests are only compared with their own earlier values, for which 48 bits are plenty.
+_DIGITS = 12
+
+
+def checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _of_code(functions: Iterable[Traced], extra: Any, columns: Columns, count: int) -> list[str]:
+    forms = [each.normal_form(columns) for each in functions]
+    scalars = [scalar for form in forms for scalar in form.scalars]
+    start = hashlib.sha256(checksum([extra, *(form.structure for form in forms)]).encode())
+    # Adding 0 turns −0 into 0, which Python's integers cannot tell apart.
+    table = (
+        np.array(np.broadcast_arrays(*scalars, 0.0), ndmin=1).T.reshape(-1, len(scalars) + 1) + 0
+    )
+    digests = []
+    for row in table:
+        own = start.copy()
+        own.update(row.tobytes())
+        digests.append(own.hexdigest()[:_DIGITS])
+    return digests * (count // len(digests))
+
+
+def identities(group: Group, columns: Columns, count: int) -> dict[str, list[str]]:
+    """For each part, a digest for each of `count` configurations with these traced values."""
+    run = group.source
+    names = {"init": None, "loss": [run.metrics, run.generated_batches], "step": run.probes}
+    return {
+        "data": [checksum(group.data.digests)[:_DIGITS]] * count,
+        "batch_size": [str(group.data.batch_size)] * count,
+        **{part: _of_code(each, names[part], columns, count) for part, each in run.parts.items()},
+    }
+
+
+def shared_settings(plan: Plan) -> dict[str, Any]:
+    """What must be the same for all of a store's cells, besides their code and data."""
+    settings, jax_config = plan.settings, dict(plan.jax_config)
+    # The precision of each product is part of the code, and the default's depends on the device.
+    del jax_config["jax_default_matmul_precision"]
+    shuffles = [batch_order(examples, 1)(0, 0, 2 * examples) for examples in (50, 5000)]
+    return {
+        "axes": sorted(plan.configs.axes),
+        "steps": settings.steps,
+        "epochs": settings.epochs,
+        "eval_every": settings.eval_every,
+        "prune": settings.prune and dataclasses.asdict(settings.prune),
+        "probes": sorted(settings.probes),
+        **jax_config,
+        "the digest of NumPy's shuffle": digest(np.concatenate(shuffles))[-_DIGITS:],
+    }
