@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optgrad.sweeps.task import Tree
 
 
-def type_of(value: Any) -> jax.ShapeDtypeStruct:
+def _type_of(value: Any) -> jax.ShapeDtypeStruct:
     aval = jax.typeof(value)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
@@ -38,7 +38,7 @@ class StateTypes:
         """The leaves of the initial state, in the types known so far."""
         leaves, structure = jax.tree.flatten_with_path(state)
         if self.structure is None:
-            self.structure, self.types = structure, [type_of(leaf) for _, leaf in leaves]
+            self.structure, self.types = structure, [_type_of(leaf) for _, leaf in leaves]
             self.paths = [jax.tree_util.keystr(path) for path, _ in leaves]
         return self._cast([leaf for _, leaf in leaves])
 
@@ -56,7 +56,7 @@ class StateTypes:
                     f"{self.name} changes shape at {path or 'its only leaf'}, from {old.shape} to "
                     f"{jnp.shape(leaf)}. Start it with its final shape, as jnp.zeros_like gives."
                 )
-        joined = list(map(_joined, self.types, map(type_of, leaves)))
+        joined = list(map(_joined, self.types, map(_type_of, leaves)))
         self.has_widened |= joined != self.types
         self.types = joined
         return self._cast(leaves)

@@ -1,9 +1,10 @@
 """A training problem: a model's initializer, its loss and its data."""
 
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -43,13 +44,17 @@ def named_arrays(name: str, data: Tree) -> dict[str, Any]:
     return {name + jax.tree_util.keystr(path): array for path, array in leaves}
 
 
+def _refuse_iterator(name: str) -> NoReturn:
+    alternative = ", or a function from a key to a batch" if name == "train" else ""
+    raise TypeError(
+        f"{name} is an iterator, which a compiled loop cannot read. Pass arrays that hold all of "
+        f"the examples{alternative}."
+    )
+
+
 def _checked_data(name: str, data: Tree) -> Tree:
     if isinstance(data, Iterator):
-        raise TypeError(
-            f"{name} is an iterator, which a compiled loop cannot read. Pass arrays that hold all "
-            "of the examples"
-            + (", or a function from a key to a batch." if name == "train" else ".")
-        )
+        _refuse_iterator(name)
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), data)
     arrays = named_arrays(name, data)
     for where, array in arrays.items():
@@ -161,6 +166,8 @@ class Task:
                 raise TypeError(
                     f"{name} must be a function of {arguments}, but is a {type(function).__name__}."
                 )
+        if inspect.isgeneratorfunction(self.train):
+            _refuse_iterator("train")
         for name in SPLIT_NAMES.values():
             if getattr(self, name) is not None and not (name == "train" and callable(self.train)):
                 object.__setattr__(self, name, _checked_data(name, getattr(self, name)))

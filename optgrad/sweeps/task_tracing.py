@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optgrad import jaxprs
-from optgrad.sweeps.promotion import StateTypes, type_of
+from optgrad.sweeps.promotion import StateTypes
 from optgrad.sweeps.run import Evaluation, Traced, trace
 from optgrad.sweeps.task import SPLIT_NAMES, Task, Tree, check_alike, shape_differences
 from optgrad.transforms.driving import descent_gradient
@@ -27,6 +27,12 @@ _GENERATED_EXAMPLES, _FEWEST_GENERATED_BATCHES = 4096, 8
 def trained(params: Tree) -> Tree:
     """The parameters as the optimizer sees them: None stands for integer leaves."""
     return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, params)
+
+
+def _with_definite_type(param: Any) -> jax.Array:
+    """A Python number as the array that `optax.apply_updates` would make of it."""
+    array = jnp.asarray(param)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
 def _key(seed: jax.Array, stream: int, t: jax.Array) -> jax.Array:
@@ -124,8 +130,7 @@ class TaskTracer:
             if self.task.has_state and not (isinstance(tree, tuple) and len(tree) == 2):
                 raise TypeError("With has_state=True, init must return (params, state).")
             params, state = tree if self.task.has_state else (tree, None)
-            # `optax.apply_updates` gives a Python number a definite type, so it starts with one.
-            params = jax.tree.map(lambda x: jnp.asarray(x).astype(type_of(x).dtype), params)
+            params = jax.tree.map(_with_definite_type, params)
             if not jax.tree.leaves(trained(params)):
                 raise ValueError(
                     "init returned no floating-point arrays, so there is nothing to train."

@@ -189,7 +189,12 @@ def test_runs_of_different_lengths_all_end_in_the_last_step():
 
 def test_complex_integer_and_low_precision_leaves():
     def init(key):
-        return {"z": jnp.complex64(1 + 2j), "n": jnp.int32(5), "h": jnp.ones(2, jnp.bfloat16)}
+        return {
+            "key": key,
+            "z": jnp.complex64(1 + 2j),
+            "n": jnp.int32(5),
+            "h": jnp.ones(2, jnp.bfloat16),
+        }
 
     task = og.Task(init, lambda p, batch, key: abs(p["z"]) ** 2 + p["n"] * (p["h"] ** 2).sum())
     result = sweep(task, optax.adamw, og.grid(learning_rate=[0.1, 0.2], b1=[0.5]), steps=60)
