@@ -39,8 +39,7 @@ def loop(task, optimizer, seed, recorded, *, weights=None, wrap=None, extras=Non
     def start():
         model = task.init(jax.random.key(seed))
         params, *state = model if task.has_state else (model,)
-        params = wrap(params) if wrap else params
-        return params, tuple(state), optimizer.init(params)
+        return wrap(params) if wrap else params, tuple(state), optimizer.init(params)
 
     @jit
     def step(params, state, moments, batch, number):

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from optgrad.jaxprs.axes import REDUCTIONS, Axes, operand_axes, resized, result_axis
 from optgrad.jaxprs.editing import edited, without_dead_code
+from optgrad.jaxprs.indexing import with_batched_gathers
 from optgrad.jaxprs.interpreter import WRAPPERS, ScanParts, bind, call
 from optgrad.jaxprs.sizes import footprint, size_of
 
@@ -347,6 +348,8 @@ def in_blocks(closed: ClosedJaxpr, data_count: int, budget: int) -> ClosedJaxpr:
     Its last `data_count` arguments have the examples along their first axis.
     """
     flat = _flattened(closed)
+    if (batched := with_batched_gathers(flat)) is not flat:
+        flat = _flattened(batched)
     jaxpr = flat.jaxpr
     schedule = _Schedule(jaxpr, jaxpr.invars[-data_count:], budget)
 

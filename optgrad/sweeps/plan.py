@@ -150,8 +150,7 @@ def _fitted(hardware: Hardware, group: Group) -> Hardware:
                 f"Evaluating {SPLIT_NAMES[split]} would take {_size(evaluation.peak)} of memory, "
                 f"and there is {_size(hardware.memory)}. The loss or a metric mixes the examples "
                 "while its arrays are large, so they cannot be taken in blocks. Reduce each "
-                "example to a few numbers first (index with jnp.take_along_axis), or use a smaller "
-                "split."
+                "example to a few numbers first, or use a smaller split."
             )
     # A CPU's workers share its memory, of which the rest of the program needs some.
     fitting = room // 2 // _working_bytes(group, hardware) if hardware.is_cpu else hardware.workers

@@ -62,7 +62,7 @@ def chain(*stages: optax.GradientTransformation) -> Stage:
         if maker_of(each.update) == "scale" and any(map(records_rate, stages[:position])):
             # This tells `learning_rate` that it does not see the whole rate.
             links[position] = links[position]._replace(init=lambda params: UnrecordedScaleState())
-    made = Stage.of(*optax.chain(*links))
+    made = Stage._of_series(optax.chain(*links))
     made.name, made.arguments, made.is_elementwise = "chain", {"stages": stages}, True
     made.roles = in_series(map(marks_of, stages))
     check_order(made.roles)

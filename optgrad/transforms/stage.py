@@ -22,6 +22,11 @@ S = TypeVar("S", bound="Stage")
 _REPR_WIDTH = 88
 
 
+def _is_before_lookahead(updates: Tree, params: Tree) -> bool:
+    """Whether `params` is the pair that `optax.lookahead` takes, and `updates` is not yet."""
+    return [isinstance(x, optax.LookaheadParams) for x in (updates, params)] == [False, True]
+
+
 def with_extra_args(transform: Any) -> optax.GradientTransformationExtraArgs:
     """The transformation, made to take the extra arguments of `update`, if only to ignore them."""
     # `MultiSteps` passes them on, but Optax's helper does not know that, and would drop them.
@@ -75,6 +80,7 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         def guarded_update(
             updates: Tree, state: Any, params: Tree = None, **extra_args: Any
         ) -> tuple[Tree, Any]:
+            params = params.fast if _is_before_lookahead(updates, params) else params
             given = (updates,) if params is None else (updates, params)
             gradients = jax.tree.map(_gradient, *given, is_leaf=is_none)
             if params is not None and extra_args.get("value_fn"):
@@ -87,6 +93,17 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             )
 
         return cls._labelled(guarded_init, guarded_update)
+
+    @classmethod
+    def _of_series(cls, series: optax.GradientTransformationExtraArgs) -> Self:
+        """Like `of`, for stages in series. One may be a lookahead, which needs both its weights."""
+        guarded = cls.of(*series)
+
+        def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
+            chosen = series if _is_before_lookahead(updates, params) else guarded
+            return chosen.update(updates, state, params, **extra_args)
+
+        return cls._labelled(guarded.init, update)
 
     def __repr__(self) -> str:
         parts = [repr(stage) for stage in self.arguments.get("stages", ())]

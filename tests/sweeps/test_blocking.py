@@ -77,6 +77,8 @@ def rearranged(x, y):
 BOUNDED = [
     *(masked, flattened, ranks, r_squared, recurrent, attention, convolutional, rearranged),
     residual_of_an_equation,
+    lambda x, y: logits(x)[jnp.arange(len(x)), 0, y[:, 0] - 3].cumsum().mean(),
+    lambda x, y: logits(x)[np.arange(len(x))[:, None], np.arange(SIZE), y].cumsum(0).mean(),
     lambda x, y: entropy(logits(x[:-1]), y[1:]).mean(),
     lambda x, y: jnp.sin(logits(x - x.mean((0, 1)))).ravel().sum(),
     lambda x, y: jax.nn.standardize(logits(x), (0, 1)).max(),
@@ -87,7 +89,9 @@ MIXING = [
     lambda x, y: jnp.sin(jnp.einsum("aij,bij->ab", logits(x), x)).sum(),
     lambda x, y: jnp.sin(logits(x).cumsum(0)).sum(),
     lambda x, y: jnp.sin(logits(x).swapaxes(0, 1).reshape(-1, SIZE) @ W).cumsum(0).mean(),
-    lambda x, y: logits(x)[jnp.arange(len(x)), 0, y[:, 0]].mean(),
+    lambda x, y: logits(x)[jnp.arange(len(x))[::-1], 0, y[:, 0]].cumsum().mean(),
+    lambda x, y: logits(x)[np.arange(SIZE), np.arange(SIZE), y[:SIZE, 0]].cumsum().mean(),
+    lambda x, y: logits(x)[np.arange(SIZE), np.arange(len(x))[:, None] % SIZE, y].cumsum().mean(),
     lambda x, y: jnp.sin(lax.scan(lambda h, z: (logits(h + z),) * 2, x[0], x)[1]).sum(),
     lambda x, y: lax.fori_loop(0, 3, lambda _, z: logits(z) - z.mean(0), x).std(),
     lambda x, y: sum(

@@ -114,11 +114,9 @@ def test_a_million_tokens_of_a_large_vocabulary_are_planned_in_little_memory():
 
 def test_an_evaluation_that_cannot_be_cut_or_held_is_refused_with_the_mend():
     def pick(scores, labels):
-        return scores.reshape(labels.size, -1)[np.arange(labels.size), labels.ravel()].reshape(
-            labels.shape
-        )
+        return jnp.sort(scores, axis=0)[..., 0]
 
-    with pytest.raises(ValueError, match=r"Evaluating train would take .*TB.*take_along_axis"):
+    with pytest.raises(ValueError, match=r"Evaluating train would take .*TB.*Reduce each example"):
         og.plan(language_task(500_000, pick), og.adam(), og.grid(), steps=1)
 
 
@@ -194,6 +192,10 @@ CONVENTIONS = {
         lambda rate: optax.lookahead(optax.adam(rate), 3, 0.5),
         {"weights": lambda state, params: params.slow, "wrap": optax.LookaheadParams.init_synced},
     ),
+    "lookahead in our chain": (
+        lambda rate: og.chain(og.add_l2_penalty(0.1), optax.lookahead(og.adam(rate), 3, 0.5)),
+        {"weights": lambda state, params: params.slow, "wrap": optax.LookaheadParams.init_synced},
+    ),
     "a user's average": (
         lambda rate: optax.chain(optax.sgd(rate), averaging()),
         {"weights": lambda state, params: state[1].weights},
@@ -222,10 +224,10 @@ def test_optimizers_with_conventions_of_their_own_equal_a_plain_loop(name, caplo
     result = sweep(
         task, lambda lr: make(lr), og.grid(lr=[0.03, 0.1]), steps=7, seeds=2, eval_every=2
     )
+    assert "lookahead" not in caplog.text
     expected, params = plain.loop(task, make(0.1), 1, [0, 2, 4, 6, 7], **conventions)
     plain.assert_cell_equals(result.data.sel(lr=0.1, seed=1), expected)
     np.testing.assert_allclose(result.params(lr=0.1, seed=1)["w"], params["w"], atol=1e-4)
-    assert "lookahead" not in caplog.text
 
 
 def test_pruning_and_training_again_use_the_weights_to_evaluate(monkeypatch):
