@@ -9,7 +9,6 @@ from optgrad import jaxprs
 from optgrad.sweeps.group import Group
 from optgrad.sweeps.run import Traced
 from optgrad.sweeps.task import SPLIT_NAMES, Task, first_example, named_arrays
-from optgrad.sweeps.task_tracing import trained
 
 
 def _call(traced: Traced, *arguments: Any) -> Any:
@@ -19,9 +18,8 @@ def _call(traced: Traced, *arguments: Any) -> Any:
 
 def _first_not_finite(group: Group, model: list[Any]) -> str | None:
     """The path of the first parameter with an entry that is not finite."""
-    tree = group.run.structure.unflatten(model)
-    params = named_arrays("params", trained(tree[0] if group.run.has_state else tree))
-    return next((path for path, leaf in params.items() if not np.isfinite(leaf).all()), None)
+    places = group.run.trained.items()
+    return next((path for path, place in places if not np.isfinite(model[place]).all()), None)
 
 
 def check_init(group: Group) -> None:
@@ -33,7 +31,7 @@ def check_init(group: Group) -> None:
 def _spoils_the_loss(group: Group, split: str, data: list[Any], example: int) -> bool:
     run, zero = group.run, np.int32(0)
     model = _call(run.init_model, zero)
-    if not np.isfinite(_call(run.evaluations[split], model, data).metrics["loss"]):
+    if not np.isfinite(_call(run.evaluations[split], model, data)["loss"]):
         return True
     if split != "train":
         return False

@@ -91,7 +91,7 @@ class Hardware:
 
     @property
     def block_bytes(self) -> int:
-        """The footprint that one run's evaluation of a block of examples may have."""
+        """The footprint above which one run's evaluation works on blocks of examples."""
         return _CPU_BLOCK_BYTES if self.is_cpu else min(_ACCELERATOR_BLOCK_BYTES, self.chunk_bytes)
 
     def runs_that_fit(self, traced: Traced) -> int:

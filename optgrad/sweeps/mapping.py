@@ -46,8 +46,8 @@ def loop_where_vmap_differs(jaxpr: Jaxpr) -> list[JaxprEqn]:
     return [eqn if _maps_faithfully(eqn) else looping(eqn) for eqn in jaxpr.eqns]
 
 
-def number_tags(numbers: Any) -> list[Tags]:
-    return [BY_CONFIG if number.ndim else NO_TAGS for number in numbers]
+def number_tags(numbers: Any) -> Any:
+    return jax.tree.map(lambda number: BY_CONFIG if number.ndim else NO_TAGS, numbers)
 
 
 def _propagate(traced: Traced, *tags: Any) -> Any:

@@ -17,6 +17,9 @@ from optgrad.sweeps.run import Columns, Run, Traced, trace
 from optgrad.sweeps.task import Task
 from optgrad.sweeps.tracing import RunTracer
 
+# Cutting takes time, so it waits for the budget. Once it is due, smaller blocks run faster.
+_BLOCKS_PER_BUDGET = 4
+
 
 def _edited(traced: Traced, *edits: Any) -> Traced:
     closed = traced.closed
@@ -64,9 +67,7 @@ def _mean_over_batches(one_batch: Traced, count: int, budget: int) -> Traced:
             jnp.arange(count, dtype=jnp.int32),
             batch_size=at_once if is_mapped else None,
         )
-        return each._replace(
-            metrics=jax.tree.map(jnp.mean, each.metrics), is_finite=each.is_finite[0]
-        )
+        return jax.tree.map(jnp.mean, each)
 
     numbers = dict(zip(one_batch.axes, one_batch.closed.in_avals, strict=False))
     return trace(evaluate, numbers, one_batch.inputs[0], [])
@@ -77,7 +78,7 @@ def _bounded(evaluation: Traced, budget: int) -> Traced:
     data = evaluation.inputs[-1]
     if not data or evaluation.footprint <= budget or evaluation.primitives & mapping.UNMAPPABLE:
         return evaluation
-    closed = jaxprs.in_blocks(evaluation.closed, len(data), budget)
+    closed = jaxprs.in_blocks(evaluation.closed, len(data), budget // _BLOCKS_PER_BUDGET)
     return dataclasses.replace(evaluation, closed=closed)
 
 
@@ -94,13 +95,13 @@ def _changed(run: Run, change: Callable[[Traced], Traced]) -> Run:
 
 def _with_whole_evaluations(run: Run, hardware: Hardware) -> Run:
     """The run, with each evaluation taking a whole split in bounded memory."""
-    evaluations = {}
+    evaluations, edits = {}, [jaxprs.windows_from_slices] if hardware.is_cpu else []
     for split, traced in run.evaluations.items():
         if split == "train" and run.generated_batches:
             traced = _mean_over_batches(traced, run.generated_batches, hardware.block_bytes)
-        traced = _bounded(traced, hardware.block_bytes)
-        evaluations[split] = (
-            _edited(traced, jaxprs.windows_from_slices) if hardware.is_cpu else traced
+        # Slices add to the footprint. A window that is too large for them may fit once in blocks.
+        evaluations[split] = _edited(
+            _bounded(_edited(traced, *edits), hardware.block_bytes), *edits
         )
     return dataclasses.replace(run, evaluations=evaluations)
 

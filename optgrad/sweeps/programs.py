@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optgrad.jaxprs import NO_TAGS, call_edited
+from optgrad.jaxprs import NO_TAGS, call_edited, known_options, size_of
 from optgrad.sweeps.cpu import kernels
 from optgrad.sweeps.layout import Layout
 from optgrad.sweeps.mapping import number_tags
@@ -23,24 +23,21 @@ from optgrad.sweeps.run import BY_RUN, BY_SEED, Carry, Traced
 _CACHE_SIZE = 128
 _cache: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _cache_lock = threading.Lock()
+# To evaluate with the axes reversed, each worker copies the split. A larger one is left as it is.
+_MAX_REVERSED_BYTES = 2**26
 
-# Each program takes a layout and its traced functions, then their constants and hyperparameters.
+# Each program takes a layout and its traced functions, then the constants and numbers of each.
 Functions = Sequence[Traced]
 
 
-def init_model(layout: Layout, traced: Functions, consts: Any, numbers: Any, seeds: Any) -> Any:
-    function = layout.function(traced[0], consts[0])
-    return layout.spread(function, (number_tags(numbers), BY_SEED), layout.varies.model)(
-        numbers, seeds
-    )
+def start(layout: Layout, traced: Functions, consts: Any, numbers: Any, seeds: Any) -> Any:
+    """The first carry. `traced` is `init_model` and `init_optimizer`."""
+    init_model, init_optimizer = map(layout.function, traced, consts)
 
+    def one_run(numbers: Any, seed: Any) -> Any:
+        return init_optimizer(numbers[1], init_model(numbers[0], seed))
 
-def init_optimizer(layout: Layout, traced: Functions, consts: Any, numbers: Any, model: Any) -> Any:
-    function, inputs = (
-        layout.function(traced[0], consts[0]),
-        (number_tags(numbers), layout.varies.model),
-    )
-    return layout.spread(function, inputs, layout.varies)(numbers, model)
+    return layout.spread(one_run, (number_tags(numbers), BY_SEED), layout.varies)(numbers, seeds)
 
 
 def _loop(stride: int, start: Any, end: Any, body: Callable[[Any, Any], Any], first: Any) -> Any:
@@ -85,7 +82,7 @@ def advance(
                 for x in data
             ]
             batch = layout.orient(picked)
-        return step(numbers, seed, t, carry, batch)
+        return step(numbers[0], seed, t, carry, batch)
 
     inputs = number_tags(numbers), layout.varies, BY_SEED, BY_SEED, NO_TAGS
     chunk = layout.spread(one_run, inputs, (layout.varies, BY_RUN))
@@ -130,11 +127,10 @@ def evaluate(
     data: list[Any],
 ) -> Any:
     """Evaluate each run's model from each pause on `data`, `at_once` at a time."""
-    numbers = [jnp.broadcast_to(x, (pauses, *layout.width)).ravel() for x in numbers]
+    numbers = [jnp.broadcast_to(x, (pauses, *layout.width)).ravel() for x in numbers[0]]
     tagged = zip(model, layout.varies.model, strict=True)
     model = [layout.for_each_run(leaf, tags, pauses) for leaf, tags in tagged]
-    # A function that cuts its data into blocks would first have to copy all of it in reverse.
-    turns_back = layout.is_reversed and "dynamic_slice" in traced[0].primitives
+    turns_back = layout.is_reversed and size_of(data) > _MAX_REVERSED_BYTES
     inner = dataclasses.replace(layout, is_reversed=False) if turns_back else layout
     measure, batch = inner.function(traced[0], consts[0]), inner.orient(data)
 
@@ -142,6 +138,15 @@ def evaluate(
         return measure(layout.orient(inputs) if turns_back else inputs, batch)
 
     return lax.map(one_run, (numbers, model), batch_size=None if at_once == 1 else at_once)
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError:
+        if (known := known_options(options)) == options:
+            raise
+        return lowered.compile(known)
 
 
 def compile_program(
@@ -165,17 +170,18 @@ def compile_program(
     )
     leaves, structure = jax.tree.flatten(shapes)
     options = kernels.compiler_options(seconds) if device.platform == "cpu" else {}
-    code = program, static, layout.key, *(each.fingerprint for each in traced)
+    edit = kernels.edit_for_evaluation(seconds) if program is evaluate else kernels.choose_kernels
+    code = program, edit, static, layout.key, *(each.fingerprint for each in traced)
     key = code, tuple(leaves), structure, device, jax.config.jax_enable_x64, *options.items()
     with _cache_lock:
         known = _cache.pop(key, None)
         if known is None or (known.done() and (known.cancelled() or known.exception())):
             function = functools.partial(program, *static, layout, traced)
             if device.platform == "cpu":
-                function = functools.partial(call_edited, function, kernels.choose_kernels)
+                function = functools.partial(call_edited, function, edit)
             donated = 2 if program is advance else ()
             jitted = jax.jit(function, donate_argnums=donated, out_shardings=sharding)
-            known = pool.submit(jitted.lower(*shapes).compile, options)
+            known = pool.submit(_compile, jitted.lower(*shapes), options)
         _cache[key] = known
         if len(_cache) > _CACHE_SIZE:
             _cache.popitem(last=False)

@@ -6,12 +6,15 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
 from optgrad.jaxprs import Tags, fingerprint, is_key
+from optgrad.sweeps.task import named_arrays
+from optgrad.transforms.leaves import has_dtype
 
 HEALTHY = -1
 # What a value in a chunk of runs can vary by.
@@ -97,13 +100,6 @@ class Carry(NamedTuple):
     diverged_at: Any
 
 
-class Evaluation(NamedTuple):
-    """The metrics on one split. For the training split, also whether the parameters are finite."""
-
-    metrics: dict[str, Any]
-    is_finite: Any = None
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
     """The traced parts of a run. Each takes its hyperparameters first.
@@ -113,7 +109,7 @@ class Run:
         init_optimizer: model → carry.
         steps: By batch size: (seed, step, carry, batch) → (carry, probes).
         eval_model: carry → the model to evaluate, or None if that is the one being trained.
-        evaluations: By split: (model, data) → `Evaluation`. As traced, the data of a generated
+        evaluations: By split: (model, data) → metrics. As traced, the data of a generated
             split is the number of one batch.
         generated_batches: How many batches a generated split is evaluated on, or 0.
         structure: The tree that the model's arrays belong in: what the task's `init` returns.
@@ -158,7 +154,7 @@ class Run:
         names = (
             f"{split}_{name}"
             for split, evaluation in self.evaluations.items()
-            for name in ("loss", *evaluation.outputs.metrics)
+            for name in ("loss", *evaluation.outputs)
         )
         return list(dict.fromkeys(names))
 
@@ -166,6 +162,14 @@ class Run:
     def probes(self) -> list[str]:
         """The names of everything that each step records."""
         return list(self.step.outputs[1])
+
+    @functools.cached_property
+    def trained(self) -> dict[str, int]:
+        """Where in a model each floating-point parameter is, by names such as `params['w']`."""
+        shapes = self.init_model.outputs
+        tree = self.structure.unflatten(range(len(shapes)))
+        places = named_arrays("params", tree[0] if self.has_state else tree)
+        return {name: i for name, i in places.items() if has_dtype(shapes[i], jnp.inexact)}
 
     @property
     def state_bytes(self) -> int:

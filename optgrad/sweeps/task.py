@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -117,6 +117,15 @@ def _unrepresentable(array: Any, dtype: Any) -> Any:
     return None
 
 
+def check_functions(task: "Task", optional: Collection[str] = ("metrics", "build")) -> None:
+    """Refuse a field that is no function. Those that are `optional` may be None."""
+    for name, arguments in _FUNCTIONS.items():
+        function = getattr(task, name)
+        if not (callable(function) or (function is None and name in optional)):
+            kind = type(function).__name__
+            raise TypeError(f"{name} must be a function of {arguments}, but is a {kind}.")
+
+
 def check_fits_types(task: "Task") -> None:
     """Refuse data that the 32-bit types of JAX would turn into other numbers."""
     for split, data in task.splits.items():
@@ -160,12 +169,8 @@ class Task:
     build: Callable[[Tree], Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, arguments in _FUNCTIONS.items():
-            function = getattr(self, name)
-            if not (callable(function) or (function is None and name in ("metrics", "build"))):
-                raise TypeError(
-                    f"{name} must be a function of {arguments}, but is a {type(function).__name__}."
-                )
+        # A task may be made for its data alone, and get its functions from `dataclasses.replace`.
+        check_functions(self, optional=_FUNCTIONS)
         if inspect.isgeneratorfunction(self.train):
             _refuse_iterator("train")
         for name in SPLIT_NAMES.values():

@@ -10,7 +10,7 @@ import jax
 
 from optgrad import jaxprs
 from optgrad.sweeps.configs import describe, given, taken_by
-from optgrad.sweeps.task import Task, check_fits_types
+from optgrad.sweeps.task import Task, check_fits_types, check_functions
 from optgrad.sweeps.task_tracing import TaskTracer
 
 # Past this much data, the task that was used longest ago is dropped, to be made again when needed.
@@ -72,6 +72,7 @@ class TaskCache:
             task = given(self.make_task, values)()
             if not isinstance(task, Task):
                 raise TypeError(f"The task function must return an og.Task, but returned {task!r}.")
+            check_functions(task)
             check_fits_types(task)
             self._check(task, values)
             self._held[key] = _Held(task)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from optgrad import jaxprs
 from optgrad.sweeps.promotion import StateTypes
-from optgrad.sweeps.run import Evaluation, Traced, trace
+from optgrad.sweeps.run import Traced, trace
 from optgrad.sweeps.task import SPLIT_NAMES, Task, Tree, check_alike, shape_differences
 from optgrad.transforms.driving import descent_gradient
 from optgrad.transforms.leaves import restored
@@ -61,12 +61,6 @@ def _batch_shapes(data: Tree, size: int | None) -> list[jax.ShapeDtypeStruct]:
         )
         for x in jax.tree.leaves(data)
     ]
-
-
-def _all_finite(params: Tree) -> jax.Array:
-    # One sum finds any NaN or infinity, with fewer kernels to compile than a test of each leaf.
-    zeros = [(0 * x).real.astype(jnp.float32).ravel() for x in jax.tree.leaves(trained(params))]
-    return jnp.concatenate(zeros).sum() == 0
 
 
 def _generated_batch(generate: Callable[[jax.Array], Tree]) -> Tree:
@@ -217,8 +211,7 @@ class TaskTracer:
         if not isinstance(metrics, Mapping) or "loss" in metrics:
             raise TypeError("metrics must return a dict of scalars, none of them named 'loss'.")
         values = {k: scalar(f"The metric {k!r}", v) for k, v in metrics.items()}
-        values["loss"] = self._loss(task, parts, batch, key())[0]
-        return Evaluation(values, _all_finite(parts[0]) if split == "train" else None)
+        return values | {"loss": self._loss(task, parts, batch, key())[0]}
 
     def _trace_evaluation(self, split: str) -> Traced:
         data, is_generated = self.task.splits[split], split == "train" and self.generated_batches

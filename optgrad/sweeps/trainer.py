@@ -1,11 +1,13 @@
 """Train one chunk of runs on one device."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,6 +52,16 @@ def _is_alive(report: Report, steps: NDArray[Any]) -> NDArray[np.bool_]:
     return (marks == HEALTHY) | (steps < marks)  # type: ignore[no-any-return]
 
 
+def _all_finite(numpy: Any, grids: Any, whole: tuple[int, ...], leaves: list[Any]) -> Any:
+    each = (
+        numpy.isfinite(x).reshape(*grid, -1).all(-1) for x, grid in zip(leaves, grids, strict=True)
+    )
+    return functools.reduce(operator.and_, each, numpy.ones(whole, bool))
+
+
+_all_finite_on_device = jax.jit(functools.partial(_all_finite, jnp), static_argnums=(0, 1))
+
+
 class Trainer:
     """A group's programs and data on one device. Any number of threads may use it at once."""
 
@@ -82,10 +94,9 @@ class Trainer:
             )
             for size, step in run.steps.items()
         }
-        self.init_model = prepare(
-            programs.init_model, [run.init_model], (seeds,), calls=1 / width.configs
+        self.start = prepare(
+            programs.start, [run.init_model, run.init_optimizer], (seeds,), calls=1 / width.configs
         )
-        self.init_optimizer = prepare(programs.init_optimizer, [run.init_optimizer], (carry.model,))
 
         def at_once(traced: Traced) -> int:
             total = pace.pauses * width.runs
@@ -119,8 +130,11 @@ class Trainer:
         consts = jax.device_put([list(each.closed.consts) for each in traced], self.device)
         configs = self.layout.width.configs
 
-        def numbers(members: NDArray[np.intp]) -> list[NDArray[Any]]:
-            return [chunks.padded(x[members], configs) if x.ndim else x for x in traced[0].numbers]
+        def numbers(members: NDArray[np.intp]) -> list[list[NDArray[Any]]]:
+            return [
+                [chunks.padded(x[members], configs) if x.ndim else x for x in each.numbers]
+                for each in traced
+            ]
 
         runs = len(self.group.rows) * self.group.settings.seeds
         future = programs.compile_program(
@@ -175,16 +189,37 @@ class Trainer:
             self.layout, chunk, series.T.reshape(*self.layout.lead(), length), BY_RUN
         )
 
-    def _record(self, chunk: Chunk, outputs: Any, report: Report, slots: slice) -> None:
-        """Write down each split's evaluation of the recorded steps in `slots`."""
+    def _are_finite(self, models: list[jax.Array]) -> Any:
+        """For each pause and run, whether all of the parameters are finite."""
+        layout, places = self.layout, self.group.run.trained.values()
+        grids = tuple((self.pace.pauses, *layout.grid(layout.varies.model[i])) for i in places)
+        leaves, whole = [models[i] for i in places], (self.pace.pauses, *layout.width)
+        # A CPU's arrays can be read where they are, which saves compiling a program for this.
+        if self.device.platform == "cpu":
+            return _all_finite(np, grids, whole, list(map(np.asarray, leaves)))
+        return _all_finite_on_device(grids, whole, leaves)
+
+    def _note_divergence(self, chunk: Chunk, carry: Carry, report: Report) -> None:
+        seen = chunks.per_run(self.layout, chunk, carry.diverged_at, BY_RUN)
+        report.diverged_at = np.where(report.diverged_at == HEALTHY, seen, report.diverged_at)
+
+    def _record(self, chunk: Chunk, progress: Progress, report: Report, slots: slice) -> None:
+        """Evaluate the models, which are those of the recorded steps in `slots`."""
+        outputs = {
+            split: evaluate(chunk, progress.models, self.data[split])
+            for split, evaluate in self.evaluate.items()
+        }
+        is_finite = self._are_finite(progress.models)
+        # Only now is anything read, so that the device has had all of its work queued.
+        self._note_divergence(chunk, progress.carry, report)
         steps = report.recorded[slots]
         metrics = {
             f"{split}_{name}": self._series(chunk, values, len(steps))
             for split, evaluation in outputs.items()
-            for name, values in evaluation.metrics.items()
+            for name, values in evaluation.items()
         }
         # The test split has no say in whether a run counts as diverged.
-        is_well = self._series(chunk, outputs["train"].is_finite, len(steps))
+        is_well = self._series(chunk, is_finite, len(steps))
         is_well &= np.isfinite(metrics["train_loss"]) & np.isfinite(metrics.get("val_loss", 0))
         is_alive = _is_alive(report, steps - 1)
         failing = is_alive & ~is_well
@@ -214,17 +249,11 @@ class Trainer:
             chunk, carry, seeds, self.data["train"], order, np.int32(step), padded
         )
         progress = Progress(carry, models or carry.model)
-        # The evaluations are queued before anything is read, so that the device does not idle.
-        outputs = {
-            split: evaluate(chunk, progress.models, self.data[split])
-            for split, evaluate in self.evaluate.items()
-            if ends.size
-        }
-        seen = chunks.per_run(self.layout, chunk, carry.diverged_at, BY_RUN)
-        report.diverged_at = np.where(report.diverged_at == HEALTHY, seen, report.diverged_at)
         report.step += count
-        if outputs:
-            self._record(chunk, outputs, report, slice(due.start, due.start + len(ends)))
+        if ends.size:
+            self._record(chunk, progress, report, slice(due.start, due.start + len(ends)))
+        else:
+            self._note_divergence(chunk, carry, report)
         for name, log in logs.items():
             is_alive = _is_alive(report, np.arange(step, report.step))
             values = self._series(chunk, log, count)
@@ -236,7 +265,7 @@ class Trainer:
         if report.state:
             carry, report.state = self._restore(chunk, report), []
         else:
-            carry = self.init_optimizer(chunk, self.init_model(chunk, self._seeds(chunk)))
+            carry = self.start(chunk, self._seeds(chunk))
         first = np.searchsorted(report.recorded, report.step, "right") if report.step else 0
         last = np.searchsorted(report.recorded, until, "right")
         while first < last:

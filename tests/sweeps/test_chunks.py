@@ -227,4 +227,6 @@ def test_a_compiler_option_that_xla_lacks_is_dropped(monkeypatch):
     monkeypatch.setattr(compilation, "QUICK_CPU_OPTIONS", unknown)
     assert sweep(parabola(), sgd, og.grid(lr=[0.5]), steps=1).best().value == 0.125
     assert og.hessian(lambda x: 1.234 * x**2)(1.0) == pytest.approx(2.468)
-    assert "xla_backend_optimization_level" in kernels.compiler_options(0)
+    assert compilation.known_options(unknown | {"xla_backend_optimization_level": 0}) == {
+        "xla_backend_optimization_level": 0
+    }

@@ -55,6 +55,9 @@ FUNCTIONS = {
     "batched product": lambda x, w: jnp.einsum("bik,bjk->bij", x, x @ w),
     "reductions": lambda x, w: x.max(1).sum(0) * x.min((0, 1)) + x.argmax(0).sum() + w.prod(0),
     "rearranging": lambda x, w: jnp.concatenate(jnp.split(x[:, ::-1, 1::2], 3, 1), 0).reshape(2, 9),
+    "windows": lambda x, w: lax.dynamic_update_slice(
+        x, lax.dynamic_slice(x, (1, jnp.argmax(w[0]), 0), (2, 1, 3)) ** 2, (0, 2, 1)
+    ),
     "padding": lambda x, w: lax.pad(x, w[0, 0], [(1, 0, 0), (0, 2, 1), (-1, 0, 0)])[None].squeeze(),
     "labels": lambda x, w: optax.softmax_cross_entropy_with_integer_labels(
         x[0], np.array([2, 0, 3])

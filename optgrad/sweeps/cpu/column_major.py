@@ -96,6 +96,10 @@ def _reversed(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         return bind(eqn, inputs, **{key: mirrored})
     if name in _PER_AXIS:
         return bind(eqn, inputs, **{k: params[k] and params[k][::-1] for k in _PER_AXIS[name]})
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        arrays, starts = inputs[: len(inputs) - rank], inputs[len(inputs) - rank :]
+        sizes = {key: params[key][::-1] for key in params.keys() & {"slice_sizes"}}
+        return bind(eqn, [*arrays, *starts[::-1]], **sizes)
     if name == "transpose":
         return [lax.transpose(inputs[0], _mirror(params["permutation"], rank))]
     if name == "broadcast_in_dim":

@@ -8,12 +8,14 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optgrad.jaxprs import QUICK_CPU_OPTIONS, bind, calling, known_options, one_matrix_at_a_time
+from optgrad.jaxprs import QUICK_CPU_OPTIONS, bind, calling, one_matrix_at_a_time
 from optgrad.sweeps.cpu import products, threefry
 
 # Estimated seconds of work, below which machine code is not worth optimizing at all (it then runs
 # tens of times slower), or not worth the better code generator (it then runs up to twice as slow).
 _UNOPTIMIZED_SECONDS, _QUICK_SECONDS = 0.001, 1.5
+# An evaluation that runs for less than this loses more in compiling our kernels than they save.
+_PLAIN_EVALUATION_SECONDS = 0.2
 # From this size on, XLA hands a reduction and the arithmetic before it to a library, which is slow
 # at the arithmetic.
 _LIBRARY_REDUCTION = 4096
@@ -29,7 +31,7 @@ def compiler_options(seconds: float) -> dict[str, Any]:
         # The pass that makes one kernel of a tiny loop then fails on them.
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
     }
-    return known_options(options | (QUICK_CPU_OPTIONS if seconds < _QUICK_SECONDS else {}))
+    return options | (QUICK_CPU_OPTIONS if seconds < _QUICK_SECONDS else {})
 
 
 def _reduce_alone(eqn: JaxprEqn, array: jax.Array) -> list[jax.Array]:
@@ -51,3 +53,8 @@ def choose_kernels(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations, each replaced by a faster or safer equal where there is one."""
     equations = one_matrix_at_a_time(jaxpr)
     return [calling(eqn, faster) if (faster := _faster(eqn)) else eqn for eqn in equations]
+
+
+def edit_for_evaluation(seconds: float) -> Callable[[Jaxpr], list[JaxprEqn]]:
+    """The edit for an evaluation that will run for about this long in all."""
+    return choose_kernels if seconds > _PLAIN_EVALUATION_SECONDS else one_matrix_at_a_time
