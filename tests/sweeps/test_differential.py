@@ -15,6 +15,8 @@ from tests.toys import sweep
 
 FIRST = int(os.environ.get("OPTGRAD_FIRST_CASE", 0))
 CASES = range(FIRST, FIRST + int(os.environ.get("OPTGRAD_CASES", 8)))
+# A rate whose runs diverge, and must not disturb the others.
+WILD = 1e30
 WIDTHS = [None, 1, 2, 3, 5, 64]
 
 
@@ -45,7 +47,7 @@ def test_a_random_sweep_equals_a_plain_loop(case, monkeypatch, tmp_path):
     rng = np.random.default_rng(case)
     task, (optimizer, conventions) = task_function(rng), pick(rng, OPTIMIZERS)
     space = {
-        "lr": pick(rng, [[0.1], [0.05, 0.1], [0.02, 0.04, 0.06, 0.08, 0.1]]),
+        "lr": pick(rng, [[0.1], [0.05, 0.1], [0.02, 0.04, 0.06, 0.08, 0.1], [WILD, 0.05, 0.1]]),
         "n": pick(rng, [[2], [2], [1, 3]]),
         "rate": pick(rng, [[0.2], [0.2], [0, 0.5]]),
     }
@@ -68,9 +70,8 @@ def test_a_random_sweep_equals_a_plain_loop(case, monkeypatch, tmp_path):
             options["store"] = tmp_path
             interrupted(arguments, options | {"chunk_size": pick(rng, WIDTHS)}, rng.integers(1, 3))
         result = sweep(*arguments, **options, chunk_size=pick(rng, WIDTHS))
-        finished = (
-            result.summary().query("not pruned") if result.data.pruned.any() else result.summary()
-        )
+        table = result.summary().query(f"lr < {WILD}")
+        finished = table[~table.pruned] if "pruned" in table else table
         row = finished.iloc[rng.integers(len(finished))]
         values = {name: next(x for x in axis if x == row[name]) for name, axis in space.items()}
         own, seed = task(values["rate"]), int(rng.integers(options["seeds"]))
