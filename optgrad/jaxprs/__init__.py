@@ -4,6 +4,7 @@ from optgrad.jaxprs.blocking import in_blocks
 from optgrad.jaxprs.compilation import QUICK_CPU_OPTIONS, compiled, known_options
 from optgrad.jaxprs.constants import closed_over_arrays, for_any_device
 from optgrad.jaxprs.dependence import NO_TAGS, Tags, propagate, settled
+from optgrad.jaxprs.descriptions import may_test_types
 from optgrad.jaxprs.editing import call_edited, calling, edited
 from optgrad.jaxprs.fingerprints import digest, fingerprint
 from optgrad.jaxprs.interpreter import (
@@ -20,7 +21,7 @@ from optgrad.jaxprs.interpreter import (
     primitives,
 )
 from optgrad.jaxprs.lapack import LAPACK, one_matrix_at_a_time
-from optgrad.jaxprs.normal_form import NormalForm, normal_form
+from optgrad.jaxprs.normal_form import Arithmetic, NormalForm, normal_form
 from optgrad.jaxprs.scalars import hoisted
 from optgrad.jaxprs.sizes import footprint, peak, size_of, traffic
 from optgrad.jaxprs.windows import from_slices, has_small_window, windows_from_slices
@@ -31,6 +32,7 @@ __all__ = [
     "LAPACK",
     "NO_TAGS",
     "QUICK_CPU_OPTIONS",
+    "Arithmetic",
     "NormalForm",
     "Tags",
     "bind",
@@ -55,6 +57,7 @@ __all__ = [
     "is_key",
     "is_replayable",
     "known_options",
+    "may_test_types",
     "normal_form",
     "one_matrix_at_a_time",
     "peak",

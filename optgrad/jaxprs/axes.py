@@ -7,9 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optgrad.jaxprs.interpreter import ELEMENTWISE
+from optgrad.jaxprs.interpreter import ELEMENTWISE, ScanParts
+from optgrad.jaxprs.lapack import LAPACK, stack_shape
 
 # For each operand, the axis that it is sliced along, or None if all of it is read.
 Axes = list[int | None]
@@ -42,7 +44,7 @@ def _others(rank: int, *removed: int) -> list[int]:
 
 
 def _named(value: int | Sequence[int]) -> Sequence[int]:
-    return [value] if isinstance(value, int) else value
+    return np.atleast_1d(value).tolist()  # type: ignore[no-any-return]
 
 
 def _reshape(before: Sequence[int], after: Sequence[int], axis: int) -> Axes | None:
@@ -108,7 +110,19 @@ def operand_axes(eqn: JaxprEqn, axis: int) -> Axes | None:
         return None if axis in _named(params[_WORKS_ALONG[name]]) else every
     if name.startswith("scatter"):
         return _scatter(eqn, axis)
+    if name == "triangular_solve" and axis == len(after) - (1 if params["left_side"] else 2):
+        return [None, axis]
+    if name in LAPACK:
+        return every if axis < len(stack_shape(eqn)) else None
     match name:
+        case "fft" if axis < len(after) - len(params["fft_lengths"]):
+            return every
+        case "lu_pivots_to_permutation" if axis < len(after) - 1:
+            return every
+        case "bitcast_convert_type" if shapes[0] == after:
+            return every
+        case "scan" if axis == 0 and not (parts := ScanParts.of(eqn)).carry_size:
+            return [*[None] * parts.xs.start, *every[parts.xs]]
         case "broadcast_in_dim":
             kept = list(params["broadcast_dimensions"])
             source = kept.index(axis) if axis in kept else None
@@ -134,10 +148,16 @@ def operand_axes(eqn: JaxprEqn, axis: int) -> Axes | None:
         case "conv_general_dilated" if params["batch_group_count"] == 1:
             numbers = params["dimension_numbers"]
             return [numbers.lhs_spec[0], None] if axis == numbers.out_spec[0] else None
-        case "reduce_window_sum" | "reduce_window_max" | "reduce_window_min":
-            sizes = "window_dimensions", "window_strides", "base_dilation"
+        case (
+            "reduce_window_sum"
+            | "reduce_window_max"
+            | "reduce_window_min"
+            | "select_and_scatter_add"
+            | "select_and_gather_add"
+        ):
+            sizes = params.keys() & {"window_dimensions", "window_strides", "base_dilation"}
             is_apart = all(params[each][axis] == 1 for each in sizes)
-            return first if is_apart and not any(params["padding"][axis]) else None
+            return every if is_apart and not any(params["padding"][axis]) else None
     return None
 
 
@@ -152,6 +172,8 @@ def result_axis(eqn: JaxprEqn, sliced: Axes) -> int | None:
 
 def resized(eqn: JaxprEqn, axis: int, length: int) -> dict[str, Any]:
     """The parameters that must change for the results to be only `length` long along `axis`."""
+    if eqn.primitive.name == "scan":
+        return {"length": length}
     name, place = _RESULT_SHAPE.get(eqn.primitive.name), axis
     if eqn.primitive.name == "gather" and axis in eqn.params["dimension_numbers"].offset_dims:
         name, place = "slice_sizes", (_gather(eqn, axis) or [0])[0] or 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from optgrad.jaxprs.fingerprints import digest
 from optgrad.jaxprs.interpreter import WRAPPERS, as_closed, equations, interpret, is_key
@@ -22,10 +22,16 @@ def _constants(closed: ClosedJaxpr) -> list[Any]:
     return [const for body in bodies for const in body.consts]
 
 
-def closed_over_arrays(functions: Iterable[ClosedJaxpr]) -> dict[str, Any]:
-    """The NumPy arrays that the functions read, and that could be changed in place, by digest."""
-    arrays = {id(x): x for closed in functions for x in _constants(closed)}
-    return {digest(x): x for x in arrays.values() if not isinstance(x, jax.Array)}
+def closed_over_arrays(functions: Iterable[ClosedJaxpr]) -> list[tuple[Any, str]]:
+    """The NumPy arrays that the functions read, which can be changed in place, with digests."""
+    arrays: dict[int, Any] = {}
+    for closed in functions:
+        atoms = (atom for eqn in equations(closed.jaxpr) for atom in eqn.invars)
+        literals = [
+            x.val for x in atoms if isinstance(x, Literal) and isinstance(x.val, np.ndarray)
+        ]
+        arrays |= {id(x): x for x in (*_constants(closed), *literals)}
+    return [(x, digest(x)) for x in arrays.values() if not isinstance(x, jax.Array)]
 
 
 def _is_tied(const: Any) -> bool:

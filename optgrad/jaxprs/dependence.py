@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from optgrad.jaxprs.interpreter import ScanParts, call
+from optgrad.jaxprs.interpreter import ScanParts, WhileParts, call
 
 Tags = frozenset[str]
 NO_TAGS: Tags = frozenset()
@@ -36,16 +36,14 @@ def _scan(eqn: JaxprEqn, tags: list[Tags]) -> list[Tags]:
 
 
 def _while(eqn: JaxprEqn, tags: list[Tags]) -> list[Tags]:
-    params = eqn.params
-    first_const = params["cond_nconsts"]
-    first_carry = first_const + params["body_nconsts"]
+    parts = WhileParts.of(eqn)
 
     def body(carry: list[Tags]) -> list[Tags]:
-        (condition,) = propagate(params["cond_jaxpr"], [*tags[:first_const], *carry])
-        results = propagate(params["body_jaxpr"], [*tags[first_const:first_carry], *carry])
+        (condition,) = propagate(eqn.params["cond_jaxpr"], [*tags[parts.test_consts], *carry])
+        results = propagate(eqn.params["body_jaxpr"], [*tags[parts.body_consts], *carry])
         return [result | condition for result in results]
 
-    return settled(body, tags[first_carry:])
+    return settled(body, tags[parts.carry])
 
 
 def _rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Tags]:

@@ -44,7 +44,7 @@ def edited(jaxpr: Jaxpr | ClosedJaxpr, edit: Edit) -> Any:
 
 def calling(eqn: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
     """An equation that gets the outputs of `eqn` by calling `function` on its inputs."""
-    with eqn.ctx.manager:
+    with eqn.ctx.manager, jax.disable_jit(False):
         (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 

@@ -17,10 +17,10 @@ ELEMENTWISE = frozenset({
     "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh",
     "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt",
     "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max",
-    "min", "mul", "name", "ne", "neg", "not", "one_minus_square", "or", "pow", "real",
-    "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic",
-    "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan",
-    "tanh", "xor",
+    "min", "mul", "name", "ne", "neg", "not", "one_minus_square", "or", "polynomial", "pow",
+    "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square",
+    "stop_gradient", "sub", "tan", "tanh", "xor",
 })  # fmt: skip
 
 
@@ -45,6 +45,20 @@ class ScanParts(NamedTuple):
         return cls(
             slice(first_carry), slice(first_carry, first_x), slice(first_x, None), carry_size
         )
+
+
+class WhileParts(NamedTuple):
+    """Where the three kinds of a while loop's operands lie."""
+
+    test_consts: slice
+    body_consts: slice
+    carry: slice
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "WhileParts":
+        middle = eqn.params["cond_nconsts"]
+        end = middle + eqn.params["body_nconsts"]
+        return cls(slice(middle), slice(middle, end), slice(end, None))
 
 
 def as_closed(body: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:

@@ -21,13 +21,13 @@ LAPACK = frozenset({
 })  # fmt: skip
 
 
-def _stack_shape(eqn: JaxprEqn) -> tuple[int, ...]:
+def stack_shape(eqn: JaxprEqn) -> tuple[int, ...]:
     """The leading axes that all of a routine's operands share."""
     return tuple(max((atom.aval.shape for atom in eqn.invars), key=len)[:-2])
 
 
 def _looped(eqn: JaxprEqn, *operands: jax.Array) -> list[Any]:
-    stack = _stack_shape(eqn)
+    stack = stack_shape(eqn)
     flat = [x.reshape(math.prod(stack), *x.shape[len(stack) :]) for x in operands]
     results = lax.map(functools.partial(bind, eqn), flat)
     return [x.reshape(*stack, *x.shape[1:]) for x in results]
@@ -37,7 +37,7 @@ def one_matrix_at_a_time(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations, with a loop around each LAPACK routine that is given a stack."""
     return [
         calling(eqn, functools.partial(_looped, eqn))
-        if eqn.primitive.name in LAPACK and math.prod(_stack_shape(eqn)) > 1
+        if eqn.primitive.name in LAPACK and math.prod(stack_shape(eqn)) > 1
         else eqn
         for eqn in jaxpr.eqns
     ]

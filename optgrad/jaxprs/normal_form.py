@@ -6,6 +6,7 @@ a tracer that is then said to be 0.1. The form is also the same in every process
 """
 
 import dataclasses
+import enum
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -18,8 +19,9 @@ from numpy.typing import NDArray
 
 from optgrad.jaxprs.descriptions import described
 from optgrad.jaxprs.fingerprints import digest
-from optgrad.jaxprs.interpreter import WRAPPERS, ScanParts, as_closed, call
-from optgrad.jaxprs.scalars import Known, fold, known, rounded
+from optgrad.jaxprs.interpreter import WRAPPERS, ScanParts, WhileParts, as_closed, call
+from optgrad.jaxprs.scalars import Known, fold, rounded
+from optgrad.jaxprs.small_arrays import assemble, entries_of
 
 # These parameters say where or how fast, and never what.
 _IGNORED = {"sharding", "out_sharding", "unroll", "batched", "in_tree", "out_tree"}
@@ -41,9 +43,18 @@ class _Name(str):
     __slots__ = ()
 
 
+class Arithmetic(enum.Enum):
+    """Where the operators on known scalars are worked out, which decides their precision."""
+
+    PYTHON = enum.auto()
+    DEVICE = enum.auto()
+    # In Python where `hoisted` moves them to the host, and otherwise on the device.
+    HOISTED = enum.auto()
+
+
 @dataclasses.dataclass
 class _Writer:
-    is_hoisted: bool
+    arithmetic: Arithmetic
     lines: list[str] = dataclasses.field(default_factory=list)
     scalars: list[NDArray[np.float64]] = dataclasses.field(default_factory=list)
     digests: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -55,10 +66,10 @@ class _Writer:
 
     def read(self, values: Sequence[Any], atoms: Sequence[Any]) -> list[str]:
         texts = []
-        for value, atom in zip(map(known, values), atoms, strict=True):
-            if isinstance(value, Known):
-                self.scalars.append(rounded(value.values, atom.aval.dtype))
-                value = f"a {atom.aval.dtype}"
+        for value, atom in zip(values, atoms, strict=True):
+            if not isinstance(value, _Name) and (entries := entries_of(value)) is not None:
+                self.scalars += [rounded(x.values, atom.aval.dtype) for x in entries.flat]
+                value = f"{atom.aval.dtype}{entries.shape}"
             elif not isinstance(value, _Name):
                 if id(value) not in self.digests:
                     self.digests[id(value)] = digest(
@@ -80,11 +91,12 @@ class _Writer:
 
     def equation(self, eqn: JaxprEqn, inputs: list[Any], as_python: bool) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params
-        if name.startswith("debug_"):
+        # What only prints or logs decides nothing.
+        if name.startswith("debug_") or (name.endswith("_callback") and not eqn.outvars):
             return []
-        if results := fold(eqn, inputs, as_python):
+        if results := fold(eqn, inputs, as_python) or assemble(eqn, inputs):
             return results
-        inside = not self.is_hoisted
+        inside = self.arithmetic is Arithmetic.PYTHON
         if name in WRAPPERS:
             rule = functools.partial(self.equation, as_python=inside)
             return call(params[WRAPPERS[name]], inputs, rule)
@@ -101,10 +113,10 @@ class _Writer:
                 [params["length"], params["reverse"]],
             )
         elif name == "while":
-            middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            self.body(params["cond_jaxpr"], dict(enumerate(inputs[:middle])), inside)
-            self.body(params["body_jaxpr"], dict(enumerate(inputs[middle:end])), inside)
-            operands, settings = slice(end, None), []
+            loop = WhileParts.of(eqn)
+            self.body(params["cond_jaxpr"], dict(enumerate(inputs[loop.test_consts])), inside)
+            self.body(params["body_jaxpr"], dict(enumerate(inputs[loop.body_consts])), inside)
+            operands, settings = loop.carry, []
         else:
             operands, settings = slice(None), self.settings(eqn)
         texts = self.read(inputs[operands], eqn.invars[operands])
@@ -116,7 +128,7 @@ class _Writer:
             parts = value if isinstance(value, tuple) else [value]
             if bodies := [part for part in parts if isinstance(part, Jaxpr | ClosedJaxpr)]:
                 for body in bodies:
-                    self.body(body, {}, not self.is_hoisted)
+                    self.body(body, {}, self.arithmetic is Arithmetic.PYTHON)
             elif name not in _IGNORED and (name, eqn.primitive.name) != (
                 "rule",
                 "custom_vmap_call",
@@ -129,15 +141,13 @@ class _Writer:
 
 
 def normal_form(
-    closed: ClosedJaxpr, columns: Sequence[NDArray[Any]] = (), *, is_hoisted: bool = False
+    closed: ClosedJaxpr,
+    columns: Sequence[NDArray[Any]] = (),
+    arithmetic: Arithmetic = Arithmetic.PYTHON,
 ) -> NormalForm:
-    """The form of a function whose leading scalar arguments take the values in `columns`.
-
-    All arithmetic on them is done as Python would do it. With `is_hoisted`, only that which
-    `hoisted` moves to the host is, and the rest is rounded as a device will round it.
-    """
-    writer = _Writer(is_hoisted)
+    """The form of a function whose leading scalar arguments take the values in `columns`."""
+    writer = _Writer(arithmetic)
     values = {place: Known(column.astype(np.float64)) for place, column in enumerate(columns)}
-    writer.body(closed, values, as_python=True)
+    writer.body(closed, values, as_python=arithmetic is not Arithmetic.DEVICE)
     structure = hashlib.sha256("\n".join(writer.lines).encode()).hexdigest()
     return NormalForm(structure, writer.scalars)

@@ -5,9 +5,10 @@ without overflow. Given a tracer, it becomes equations in 32 bits. Doing those e
 restores Python's results, for a whole column of values at once.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "sign": np.sign,
+    "sqrt": np.sqrt,
+    "copy": np.asarray,
     "floor": np.floor,
     "ceil": np.ceil,
     "max": np.maximum,
@@ -42,6 +45,13 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "convert_element_type": np.asarray,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
 }
+# What Python's operators and `round` become on a tracer. Anything else is a call of JAX's, which
+# would have rounded a plain number to 32 bits too.
+_OPERATORS = frozenset({
+    "abs", "add", "convert_element_type", "div", "eq", "ge", "gt", "integer_pow", "le", "lt", "mul",
+    "ne", "neg", "pow", "sub",
+})  # fmt: skip
+_JITTED_OPERATORS = frozenset({"floor_divide", "remainder", "round"})
 _LOGIC: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
@@ -49,7 +59,8 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 
-class Known(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Known:
     """A scalar of any real type, held in float64: one value, or a column of alternatives."""
 
     values: NDArray[np.float64]
@@ -59,9 +70,14 @@ class _CannotFoldError(Exception):
     """An equation is not arithmetic that the host can do exactly."""
 
 
+def is_real(dtype: Any) -> bool:
+    return any(
+        jax.dtypes.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
+    )
+
+
 def _is_real_scalar(aval: Any) -> bool:
-    kinds = jnp.floating, jnp.integer, jnp.bool_
-    return aval.shape == () and any(jax.dtypes.issubdtype(aval.dtype, kind) for kind in kinds)
+    return aval.shape == () and is_real(aval.dtype)
 
 
 def known(value: Any) -> Any:
@@ -117,7 +133,7 @@ def _fold(eqn: JaxprEqn, inputs: list[Any], as_python: bool) -> list[Known]:
     if jnp.issubdtype(output.dtype, jnp.integer):
         result = np.trunc(result)
         held = result if output.weak_type else rounded(result, output.dtype)
-        if not (abs(held) < _LARGEST_EXACT_INTEGER).all():
+        if as_python and not (abs(held) < _LARGEST_EXACT_INTEGER).all():
             raise _CannotFoldError
     is_exact = as_python and output.weak_type and output.dtype != bool
     return [Known(result if is_exact else rounded(result, output.dtype))]
@@ -128,8 +144,9 @@ def fold(eqn: JaxprEqn, inputs: list[Any], as_python: bool = True) -> list[Known
 
     Without `as_python`, every result is rounded to its type, as on a device.
     """
+    is_operator = eqn.primitive.name in _OPERATORS or eqn.params.get("name") in _JITTED_OPERATORS
     try:
-        return _fold(eqn, inputs, as_python) if inputs and not eqn.effects else None
+        return _fold(eqn, inputs, as_python and is_operator) if inputs and not eqn.effects else None
     except _CannotFoldError:
         return None
 
@@ -158,6 +175,8 @@ def hoisted(
             atom.val if isinstance(atom, Literal) else values.get(atom) for atom in eqn.invars
         ]
         results = fold(eqn, inputs) or []
+        # NaN may stand for an integer that overflows, which only the device does as JAX would.
+        results = [] if any(np.isnan(x.values).any() for x in results) else results
         values |= zip(eqn.outvars, results, strict=False)
         if any(result.values.ndim for result in results):
             derived |= zip(eqn.outvars, results, strict=True)

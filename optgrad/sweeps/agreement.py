@@ -8,19 +8,21 @@ it, so a few of each such class stand for the rest.
 
 import contextlib
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.jaxprs import NormalForm
-from optgrad.sweeps.run import Columns, Run
+from optgrad.jaxprs import Arithmetic, NormalForm
+from optgrad.sweeps.run import Columns, Run, Traced
 
-# Every value of an axis this short is traced. Of a longer one, only the ends are.
-_SHORT_AXIS = 4
+# Every value of an axis this short is traced, and of a longer one the ends. Code that may test a
+# type can then look at the value in ways that cannot be watched, so it gets many more.
+_SHORT_AXIS, _TESTED_AXIS = 4, 32
 # How far float32 arithmetic on a hyperparameter may stray from Python's, and count as rounding.
 _ROUNDING = 1e-4
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -83,19 +85,13 @@ def _watched(value: Any, column: NDArray[np.float64], outcomes: list[NDArray[np.
     return made
 
 
-def _is_close(actual: NDArray[np.float64], exact: NDArray[np.float64]) -> NDArray[np.bool_]:
-    # A whole number may be compared with the step, where the last digit decides.
-    tolerance = np.where(exact == np.round(exact), 0, _ROUNDING)
-    return np.isclose(actual, exact, rtol=tolerance, atol=0, equal_nan=True)
-
-
-def _matching(actual: NormalForm, exact: NormalForm) -> NDArray[np.bool_]:
-    """For each configuration that `actual` has, or for all alike, whether the forms agree."""
-    agrees = np.asarray(actual.structure == exact.structure)
-    for pair in zip(actual.scalars, exact.scalars, strict=True) if agrees else ():
-        if pair[0].ndim or pair[0] != pair[1]:
-            agrees = agrees & _is_close(*pair)
-    return agrees
+def _closeness(one: NormalForm, other: NormalForm) -> Iterator[NDArray[np.bool_]]:
+    """For each scalar of two forms with one structure, where they differ by rounding at most."""
+    for a, b in zip(one.scalars, other.scalars, strict=True):
+        if a.ndim or b.ndim or a != b:
+            # A whole number may be compared with the step, where the last digit decides.
+            is_whole = (a == np.round(a)) | (b == np.round(b))
+            yield np.isclose(a, b, rtol=np.where(is_whole, 0, _ROUNDING), atol=0, equal_nan=True)
 
 
 @dataclasses.dataclass
@@ -107,6 +103,7 @@ class Agreement:
         is_whole: For each such value, whether it is a Python int.
         kinds: Whether each axis is traced as an int or as a float.
         trace_plain: Traces the run of some plain values. It raises if the data would be another.
+        tested_axes: The axes that go to code which may test their type.
     """
 
     run: Run
@@ -114,6 +111,11 @@ class Agreement:
     is_whole: Columns
     kinds: Mapping[str, type]
     trace_plain: Callable[[Mapping[str, Any]], Run]
+    tested_axes: Collection[str]
+
+    def __post_init__(self) -> None:
+        self._size = len(next(iter(self.columns.values())))
+        self._forms: dict[tuple[Traced, Arithmetic], NormalForm] = {}
 
     def _values(self, member: int) -> dict[str, Any]:
         return {
@@ -145,39 +147,64 @@ class Agreement:
     def _samples(self, members: NDArray[np.intp]) -> Iterator[int]:
         """Few members that between them have each value of the short axes, and the ends of all."""
         wanted = []
-        for column in self.columns.values():
+        for axis, column in self.columns.items():
             values = np.unique(column[members])
-            values = values if len(values) <= _SHORT_AXIS else values[[0, -1]]
+            if axis in self.tested_axes:
+                values = values[np.unique(np.linspace(0, len(values) - 1, _TESTED_AXIS, dtype=int))]
+            elif len(values) > _SHORT_AXIS:
+                values = values[[0, -1]]
             wanted += [column[members] == value for value in values]
         while wanted:
-            best = np.sum(wanted, axis=0).argmax()
+            best = np.flatnonzero(wanted[0])[np.sum(wanted, axis=0)[wanted[0]].argmax()]
             yield members[best]
             wanted = [has_value for has_value in wanted if not has_value[best]]
 
-    def _equals_plain(self, member: int, exact: Mapping[int, NormalForm]) -> bool:
+    def _equals_plain(self, member: int) -> bool:
         plain = self._trace(self._values(member))
         if len(plain.functions) != len(self.run.functions):
             return False
         for ours, theirs in zip(self.run.functions, plain.functions, strict=True):
             if ours is theirs:
                 continue
-            form = exact.get(id(ours)) or ours.normal_form({})
+            form = self._form(ours, Arithmetic.HOISTED)
             own = form._replace(scalars=[x[member] if x.ndim else x for x in form.scalars])
+            # Whatever arithmetic a plain value leaves in the trace is done on the device.
+            truth = theirs.normal_form({}, Arithmetic.DEVICE)
             has_same_names = jax.tree.structure(ours.outputs) == jax.tree.structure(theirs.outputs)
-            if not (has_same_names and _matching(own, theirs.normal_form({}))):
+            if not (has_same_names and own.structure == truth.structure):
+                return False
+            if not all(np.all(is_close) for is_close in _closeness(own, truth)):
                 return False
         return True
 
+    def _form(self, traced: Traced, arithmetic: Arithmetic) -> NormalForm:
+        if (traced, arithmetic) not in self._forms:
+            self._forms[traced, arithmetic] = traced.normal_form(self.columns, arithmetic)
+        return self._forms[traced, arithmetic]
+
+    def _doubts(self) -> Iterator[NDArray[np.bool_]]:
+        """For each scalar that depends on where it is worked out, the members for which it does.
+
+        A trace does not show whether plain values would have met an operator in Python or in JAX.
+        """
+        for traced in (each for each in self.run.functions if each.axes):
+            ours = self._form(traced, Arithmetic.HOISTED)
+            for other in (self._form(traced, x) for x in (Arithmetic.PYTHON, Arithmetic.DEVICE)):
+                is_alike = ours.structure == other.structure
+                for is_close in _closeness(ours, other) if is_alike else [np.asarray(False)]:
+                    if not is_close.all():
+                        yield np.broadcast_to(~is_close, self._size)
+
     def members(self) -> NDArray[np.bool_]:
         """Which members the traced run is right for."""
-        functions = [each for each in self.run.functions if each.axes]
-        exact = {id(each): each.normal_form(self.columns) for each in functions}
-        is_right = np.ones(len(next(iter(self.columns.values()))), bool)
-        for each in functions:
-            is_right &= _matching(each.normal_form(self.columns, is_hoisted=True), exact[id(each)])
+        equals_plain, is_right = functools.cache(self._equals_plain), np.ones(self._size, bool)
+        # Where an operator runs is a fact about the code, which one such member settles.
+        for is_doubtful in self._doubts():
+            if not equals_plain(is_doubtful.argmax()):
+                is_right &= ~is_doubtful
         unchecked = np.flatnonzero(is_right)
         while len(unchecked):
             is_alike = self._alike(unchecked)
             alike, unchecked = unchecked[is_alike], unchecked[~is_alike]
-            is_right[alike] = all(self._equals_plain(each, exact) for each in self._samples(alike))
+            is_right[alike] = all(map(equals_plain, self._samples(alike)))
         return is_right

@@ -1,5 +1,6 @@
 """Name the cause when runs fail for a reason that no hyperparameter can mend."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from optgrad import jaxprs
 from optgrad.sweeps.group import Group
-from optgrad.sweeps.run import Traced
+from optgrad.sweeps.run import HEALTHY, Traced
 from optgrad.sweeps.task import SPLIT_NAMES, Task, first_example, named_arrays
 
 
@@ -16,31 +17,51 @@ def _call(traced: Traced, *arguments: Any) -> Any:
     return jaxprs.compiled(traced, [number.flat[0] for number in traced.numbers], *arguments)
 
 
-def _first_not_finite(group: Group, model: list[Any]) -> str | None:
-    """The path of the first parameter with an entry that is not finite."""
+def _is_not_finite(array: Any) -> Any:
+    return ~np.isfinite(array)
+
+
+def _first_with(test: Callable[[Any], Any], group: Group, model: list[Any]) -> str | None:
+    """The path of the first parameter with an entry that passes the test."""
     places = group.run.trained.items()
-    return next((path for path, place in places if not np.isfinite(model[place]).all()), None)
+    return next((path for path, place in places if test(model[place]).any()), None)
 
 
 def check_init(group: Group) -> None:
     """Refuse an `init` whose parameters are not finite."""
-    if path := _first_not_finite(group, _call(group.run.init_model, np.int32(0))):
+    if path := _first_with(_is_not_finite, group, _call(group.run.init_model, np.int32(0))):
         raise ValueError(f"init returned NaN or infinity in {path}, so no run could start.")
 
 
+def _after_one_step(group: Group, data: list[Any], first_example: int) -> Any:
+    run, zero, examples = group.run, np.int32(0), max(group.data.examples, 1)
+    rows = (first_example + np.arange(group.data.batch_size or examples)) % examples
+    carry = _call(run.init_optimizer, _call(run.init_model, zero))
+    return _call(run.step, zero, zero, carry, [array[rows] for array in data])[0]
+
+
 def _spoils_the_loss(group: Group, split: str, data: list[Any], example: int) -> bool:
-    run, zero = group.run, np.int32(0)
-    model = _call(run.init_model, zero)
-    if not np.isfinite(_call(run.evaluations[split], model, data)["loss"]):
+    model = _call(group.run.init_model, np.int32(0))
+    if not np.isfinite(_call(group.run.evaluations[split], model, data)["loss"]):
         return True
     if split != "train":
         return False
     # A saturating model can give a finite loss, and still a gradient that is not.
-    size = group.data.batch_size or group.data.examples
-    rows = (example + np.arange(size)) % group.data.examples
-    carry = _call(run.init_optimizer, model)
-    carry, _ = _call(run.step, zero, zero, carry, [array[rows] for array in data])
-    return _first_not_finite(group, carry.model) is not None
+    return (
+        _first_with(_is_not_finite, group, _after_one_step(group, data, example).model) is not None
+    )
+
+
+def check_first_step(group: Group, task: Task) -> None:
+    """Refuse a run whose first update is NaN, which no learning rate causes."""
+    check_init(group)
+    carry = _after_one_step(group, jax.tree.leaves(task.splits["train"]), 0)
+    if carry.diverged_at == HEALTHY and (path := _first_with(np.isnan, group, carry.model)):
+        raise ValueError(
+            f"Every run failed, and the first update of {path} is NaN though the loss is finite. "
+            "Look for a norm, root or logarithm of 0 in the loss, or a division by 0 in the "
+            "optimizer."
+        )
 
 
 def check_infinities(group: Group, task: Task) -> None:

@@ -156,7 +156,7 @@ class Engine:
         rectangles = list(_rectangles(group, job.wanted, self.records))
         if not rectangles:
             return
-        if any(digest(array) != planned for planned, array in group.closed_over.items()):
+        if any(digest(array) != planned for array, planned in group.closed_over):
             raise ValueError(
                 "An array that the task or the optimizer closes over has changed since the sweep "
                 "was planned. Change a copy of it instead."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,10 @@ class Group:
         columns: The traced values of each row.
         source: The run as its code is written.
         run: The run that is trained.
-        closed_over: The NumPy arrays that the code reads from its closures, by their digests.
+        closed_over: The NumPy arrays that the code reads from its closures, with their digests.
         steps: The number of updates.
         last_batch: The size of the last update's batch.
+        trace_plain: Traces the run of any plain values on the traced axes.
         shorter_stops: Where the rounds of the sweep's other groups end, up to `steps`.
     """
 
@@ -38,11 +39,12 @@ class Group:
     data: Data
     source: Run
     run: Run
-    closed_over: Mapping[str, Any]
+    closed_over: list[tuple[Any, str]]
     width: Width
     steps: int
     last_batch: int | None
     settings: Settings
+    trace_plain: Callable[[Mapping[str, Any]], Run]
     shorter_stops: tuple[int, ...] = ()
 
     @property

@@ -129,6 +129,14 @@ class _Grouper:
             task = TaskTracer(make_task(), make_task, {})
         return self.tracer(task, make_optimizer, {}).run()
 
+    def tested(self, row: int, traced: list[str]) -> set[str]:
+        """The axes that go to code which may ask for their type."""
+        factories = self.factories(self.configs.values(row), row)
+        taken = {factory: taken_by(factory, traced) for factory in factories}
+        return {
+            x for f, names in taken.items() if names and jaxprs.may_test_types(f) for x in names
+        }
+
     def attempt(self, rows: NDArray[np.intp], traced: list[str]) -> _Trial:
         """The run with these axes traced, and the rows for which it equals the plain one."""
         axes, codes = self.configs.axes, self.configs.codes
@@ -146,9 +154,12 @@ class _Grouper:
                 continue
             for factory in self.factories(self.configs.values(rows[0]), rows[0]):
                 _check_values(factory, {name: columns[name] for name in taken_by(factory, traced)})
-            plain = functools.partial(self.trace_plain, rows[0])
+            plain, tested = (
+                functools.partial(self.trace_plain, rows[0]),
+                self.tested(rows[0], traced),
+            )
             try:
-                is_right = Agreement(trial.run, columns, is_whole, kinds, plain).members()
+                is_right = Agreement(trial.run, columns, is_whole, kinds, plain, tested).members()
             except Exception as error:
                 reasons.append(_reason(error))
                 continue
@@ -160,6 +171,8 @@ class _Grouper:
     def group(self, trial: _Trial, reasons: Mapping[str, str]) -> Group:
         tracer, source, rows = trial
         task, settings = tracer.task.task, self.settings
+        if settings.seeds > 1:
+            tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
         run = prepared(source, tracer, columns, self.hardware)
         planned = len(rows)
@@ -180,6 +193,7 @@ class _Grouper:
             self.hardware.width(run, planned, settings.seeds, task.examples, settings.chunk_size),
             *settings.batches(task),
             settings,
+            functools.partial(self.trace_plain, rows[0]),
         )
 
     def objections(self, rows: NDArray[np.intp], traced: list[str], reason: str) -> dict[str, str]:
@@ -191,8 +205,9 @@ class _Grouper:
                 self.attempt(line, [name])
             except _UntraceableError as error:
                 found[name] = str(error)
-        # Axes that fail only together are told apart by giving one of them up.
-        return found or {traced[0]: reason}
+        # Axes that fail only together are told apart by giving up the one with fewest values.
+        shortest = min(traced, key=lambda name: len(np.unique(self.configs.codes[name][rows])))
+        return found or {shortest: reason}
 
     def groups(
         self, rows: NDArray[np.intp], candidates: list[str], reasons: Mapping[str, str]
@@ -207,14 +222,13 @@ class _Grouper:
             try:
                 trial = self.attempt(part, traced)
             except _UntraceableError as error:
-                rest, reason = part, str(error)
+                rest, given_up = part, self.objections(part, traced, str(error))
             else:
                 yield self.group(trial, reasons)
-                rest, reason = np.setdiff1d(part, trial.rows), _DISAGREES
+                rest, given_up = np.setdiff1d(part, trial.rows), {}
                 # It holds the task, whose data may have to make room for the next.
                 del trial
             if len(rest):
-                given_up = self.objections(rest, traced, reason)
                 yield from self.groups(rest, candidates, {**reasons, **given_up})
 
 

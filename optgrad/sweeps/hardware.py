@@ -108,7 +108,8 @@ class Hardware:
     def width(self, run: Run, configs: int, seeds: int, examples: int, limit: int | None) -> Width:
         """The shape of chunk that should finish first, within `limit` runs if one is given."""
         room = _CPU_STATE_BYTES if self.is_cpu else self.chunk_bytes // 4
-        most = min(limit or self.runs_that_fit(run.step), max(1, room // run.state_bytes))
+        fitting = min(room // run.state_bytes, self.memory // 2 // max(run.step.peak, 1))
+        most = min(limit or self.runs_that_fit(run.step), max(1, fitting))
         if any(each.primitives & UNMAPPABLE for each in run.parts["init"] + run.parts["step"]):
             most = 1
         # Each seed in a chunk holds a shuffled epoch on the host.

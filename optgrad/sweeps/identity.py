@@ -16,7 +16,7 @@ from optgrad.jaxprs import digest
 from optgrad.sweeps.batches import batch_order
 from optgrad.sweeps.group import Group
 from optgrad.sweeps.plan import Plan
-from optgrad.sweeps.run import Columns, Traced
+from optgrad.sweeps.run import Columns, Run, Traced
 
 # What it means when each part of a configuration's identity differs.
 PARTS = {
@@ -50,9 +50,8 @@ def _of_code(functions: Iterable[Traced], extra: Any, columns: Columns, count: i
     return digests * (count // len(digests))
 
 
-def identities(group: Group, columns: Columns, count: int) -> dict[str, list[str]]:
+def identities(group: Group, run: Run, columns: Columns, count: int) -> dict[str, list[str]]:
     """For each part, a digest for each of `count` configurations with these traced values."""
-    run = group.source
     names = {"init": None, "loss": [run.metrics, run.generated_batches], "step": run.probes}
     return {
         "data": [checksum(group.data.digests)[:_DIGITS]] * count,

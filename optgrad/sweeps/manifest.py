@@ -1,5 +1,6 @@
 """What a store says about its sweep, and whether another sweep may add to it."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,6 +19,7 @@ from optgrad.sweeps.group import Group
 from optgrad.sweeps.identity import PARTS, identities, shared_settings
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records
+from optgrad.sweeps.run import Run
 from optgrad.sweeps.space import Axis
 from optgrad.version import __version__
 
@@ -95,7 +97,9 @@ class Manifest:
         configs = plan.configs
         digests = {part: np.full(configs.size, None, object) for part in PARTS}
         for group in plan.groups:
-            for part, column in identities(group, group.columns, len(group.rows)).items():
+            for part, column in identities(
+                group, group.source, group.columns, len(group.rows)
+            ).items():
                 digests[part][group.rows] = column
         labelled = {k: Axis(axis.labels, axis.labels) for k, axis in configs.axes.items()}
         return cls(
@@ -160,27 +164,35 @@ class Manifest:
                 return f"{reason} (for {describe(labels)})" if labels else reason
         return None
 
-    def _witnesses(self, group: Group) -> list[int]:
-        """The stored rows that differ from the group's only in the values that it traces."""
-        labels = map(self.configs.labels, range(self.configs.size))
-        return [
-            row
-            for row, own in enumerate(labels)
-            if own.keys() == group.static.keys() | group.columns.keys()
-            and all(own[name] == label for name, label in group.static.items())
-            and all(self.numbers[name][row] is not None for name in group.columns)
-        ]
-
-    def _changed_code(self, group: Group, witnesses: list[int]) -> str | None:
-        """What differs if the group's code, given their values, is that of no witness."""
-        columns = {
-            name: np.array([self.numbers[name][row] for row in witnesses]) for name in group.columns
-        }
-        for part, digests in identities(group, columns, len(witnesses)).items():
-            # One is enough, since code may treat a value such as 0 in a way of its own.
-            if all(self.identities[part][r] != x for r, x in zip(witnesses, digests, strict=True)):
-                return PARTS[part] + (f" (for {describe(group.static)})" if group.static else "")
+    def _witness(self, group: Group) -> int | None:
+        """A stored row that differs from the group's only in the values that it traces."""
+        for row in range(self.configs.size):
+            labels = self.configs.labels(row)
+            if (
+                labels.keys() == group.static.keys() | group.columns.keys()
+                and all(labels[name] == label for name, label in group.static.items())
+                and all(self.numbers[name][row] is not None for name in group.columns)
+            ):
+                return row
         return None
+
+    def _changed_code(self, group: Group, row: int) -> str | None:
+        """What differs if the group's code, given a stored row's values, is not that row's."""
+        values = {name: self.numbers[name][row] for name in group.columns}
+        columns = {name: np.array([value]) for name, value in values.items()}
+
+        def change(run: Run) -> str | None:
+            digests = identities(group, run, columns, 1)
+            changed = (
+                x for part, x in PARTS.items() if digests[part] != [self.identities[part][row]]
+            )
+            return next(changed, None)
+
+        found = change(group.source)
+        # The code may treat that plain value, such as 0, in a way of its own, or now refuse it.
+        with contextlib.suppress(Exception):
+            found = found and change(group.trace_plain(values))
+        return found and found + (f" (for {describe(group.static)})" if group.static else "")
 
     def _objection(self, new: Self, plan: Plan, rows: NDArray[np.intp]) -> str | None:
         for name, value in new.settings.items():
@@ -191,9 +203,9 @@ class Manifest:
         is_stored = rows < self.configs.size
         is_checked = bool(is_stored.any())
         for group in (group for group in plan.groups if not is_stored[group.rows].any()):
-            if witnesses := self._witnesses(group):
+            if (witness := self._witness(group)) is not None:
                 is_checked = True
-                if change := self._changed_code(group, witnesses):
+                if change := self._changed_code(group, witness):
                     return change
         if not is_checked:
             return "it has no optimizer or compiled-in value in common to check the code against"

@@ -48,6 +48,7 @@ def _under(jax_config: Mapping[str, Any]) -> Iterator[None]:
             stack.enter_context(_JAX_SETTINGS[name](value))
         # Each run trains on one device, whatever mesh the caller has set.
         stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(jax.disable_jit(False))
         yield
 
 
@@ -148,9 +149,10 @@ def _fitted(hardware: Hardware, group: Group) -> Hardware:
         if evaluation.peak > room:
             raise ValueError(
                 f"Evaluating {SPLIT_NAMES[split]} would take {_size(evaluation.peak)} of memory, "
-                f"and there is {_size(hardware.memory)}. The loss or a metric mixes the examples "
-                "while its arrays are large, so they cannot be taken in blocks. Reduce each "
-                "example to a few numbers first, or use a smaller split."
+                f"and there is {_size(hardware.memory)}. While its arrays are large, the loss or a "
+                "metric does something that mixes the examples, or is not known to keep them "
+                "apart. Reduce each example to a few numbers first, under jax.lax.map if need be, "
+                "or use a smaller split."
             )
     # A CPU's workers share its memory, of which the rest of the program needs some.
     fitting = room // 2 // _working_bytes(group, hardware) if hardware.is_cpu else hardware.workers
@@ -168,14 +170,13 @@ def _with_common_steps(groups: list[Group]) -> tuple[Group, ...]:
 
 def _check_batch_size_axis(configs: Configs, group: Group) -> None:
     """Refuse runs that would be labelled with a batch size that they do not have."""
-    for row in group.rows if group.data.batch_size else ():
-        if (
-            labelled := configs.values(row).get("batch_size", group.data.batch_size)
-        ) != group.data.batch_size:
+    size = group.data.batch_size or group.data.examples
+    for row in group.rows if size else ():
+        labelled = configs.values(row).get("batch_size", size)
+        if labelled not in (size, group.data.batch_size):
             raise ValueError(
                 f"The axis 'batch_size' has {labelled}, but the task always trains on batches of "
-                f"{group.data.batch_size}. Make the task a function of batch_size, or rename the "
-                "axis."
+                f"{size}. Make the task a function of batch_size, or rename the axis."
             )
 
 

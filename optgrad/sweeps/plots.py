@@ -123,7 +123,7 @@ def heatmap(
         _positions(records, n, rows, a)[configs.codes[n][rows]]
         for n, a in ((x, ax.xaxis), (y, ax.yaxis))
     ]
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         means = scores[rows].mean(axis=1)
     has_diverged = records.diverged[rows].any(axis=1)
     if configs.is_grid:
@@ -181,7 +181,7 @@ def _plain_ticks(axis: Any, low: float, high: float) -> None:
 def _band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> Any:
     """The mean over seeds, which are the first axis, within their range. NaN leaves a gap."""
     marker = "o" if len(x) <= _MAX_MARKED else None
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         (line,) = ax.plot(
             x, runs.mean(axis=0, dtype=float), marker=marker, markersize=3, color=colour
         )

@@ -1,6 +1,7 @@
 """The types that a run's state settles into, such as a float for what began as Python's 0."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,6 +19,13 @@ def _joined(old: Any, new: Any) -> jax.ShapeDtypeStruct:
     is_weak = old.weak_type and new.weak_type
     dtype = old.dtype if old.dtype == new.dtype else jnp.result_type(old, new)
     return jax.ShapeDtypeStruct(old.shape, dtype, weak_type=is_weak)
+
+
+def _static_parts(structure: Any) -> list[Any]:
+    """What a tree's nodes hold besides their children. One kind of dict may stand for another."""
+    node = structure.node_data()
+    own = [node] if node and not issubclass(node[0], Mapping | list | tuple) else []
+    return own + [part for child in structure.children() for part in _static_parts(child)]
 
 
 @dataclasses.dataclass
@@ -44,11 +52,13 @@ class StateTypes:
 
     def following(self, state: Tree) -> list[jax.Array]:
         """The leaves of the state after a step."""
-        leaves = jax.tree.leaves(state)
-        if len(leaves) != len(self.types):
+        pairs, structure = jax.tree.flatten_with_path(state)
+        paths, leaves = [jax.tree_util.keystr(path) for path, _ in pairs], [x for _, x in pairs]
+        if paths != self.paths or _static_parts(structure) != _static_parts(self.structure):
             raise TypeError(
-                f"{self.name} starts with {len(self.types)} arrays, and has {len(leaves)} after a "
-                "step. It must keep its structure: start with zeros in place of None."
+                f"{self.name} changes its structure in a step, which a compiled loop cannot carry. "
+                "Keep its order and static fields, and start with zeros in place of None. It goes "
+                f"from {self.structure} to {structure}."
             )
         for path, old, leaf in zip(self.paths, self.types, leaves, strict=True):
             if old.shape != jnp.shape(leaf):

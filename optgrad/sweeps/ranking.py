@@ -80,7 +80,7 @@ def choose_metric(
 
 def ranked(scores: NDArray[np.float64], rows: NDArray[np.intp]) -> NDArray[np.intp]:
     """The rows from the lowest mean score up, without those where any seed's score is NaN."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         means = scores[rows].mean(axis=1)
     return rows[np.argsort(means, kind="stable")[: np.count_nonzero(~np.isnan(means))]]
 
@@ -184,7 +184,7 @@ def _surroundings(
 def describe_best(records: Records, row: int, metric: str, rivals: NDArray[np.intp]) -> Best:
     """What there is to say about a row that won among `rivals`, which include it."""
     finals = {name: values[row, :, -1].astype(float) for name, values in records.metrics.items()}
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         means = {name: float(values.mean()) for name, values in finals.items()}
         spread = float(finals[metric].std(ddof=1)) if records.seeds > 1 else math.nan
     hyperparams = records.configs.values(row)

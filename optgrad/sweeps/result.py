@@ -170,8 +170,8 @@ class Result:
     def _models(self, seeds: list[int], fixed: Mapping[str, Any]) -> list[Tree]:
         if self._plan is None:
             raise ValueError(
-                "A loaded result has no code to build a model with. Call og.sweep with its store: "
-                "only the cell that you ask for is trained again."
+                "A loaded result has no code to build a model with. Repeat the og.sweep call and "
+                "ask its result. If it can resume the store, only that cell is trained again."
             )
         rows = self._rows(fixed)
         row = rows[0] if len(rows) == 1 else ranking.best_row(self._records, self._scores(), rows)

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from numpy.typing import NDArray
 
 from optgrad import jaxprs
-from optgrad.jaxprs import Tags, fingerprint, is_key
+from optgrad.jaxprs import Arithmetic, Tags, fingerprint, is_key
 from optgrad.sweeps.task import named_arrays
 from optgrad.transforms.leaves import has_dtype
 
@@ -64,14 +64,23 @@ class Traced:
     def primitives(self) -> set[str]:
         return jaxprs.primitives(self.closed.jaxpr)
 
-    def normal_form(self, columns: Columns, is_hoisted: bool = False) -> jaxprs.NormalForm:
+    def normal_form(
+        self, columns: Columns, arithmetic: Arithmetic = Arithmetic.PYTHON
+    ) -> jaxprs.NormalForm:
         """What the function computes when its hyperparameters have the values in `columns`."""
-        values = [columns[axis] for axis in self.axes]
-        return jaxprs.normal_form(self.closed, values, is_hoisted=is_hoisted)
+        return jaxprs.normal_form(self.closed, [columns[axis] for axis in self.axes], arithmetic)
 
     def __call__(self, *arguments: Any) -> Any:
         results = jaxprs.call(self.closed, jax.tree.leaves(arguments))
         return jax.tree.structure(self.outputs).unflatten(results)
+
+
+def _apart_from_its_base(const: Any) -> Any:
+    """A constant, copied if it is a small view, which would keep a whole data set alive."""
+    base = const
+    while isinstance(getattr(base, "base", None), np.ndarray):
+        base = base.base
+    return const.copy() if base is not const and 2 * const.nbytes < base.nbytes else const
 
 
 def trace(function: Callable[..., Any], numbers: Mapping[str, Any], *inputs: Any) -> Traced:
@@ -82,6 +91,7 @@ def trace(function: Callable[..., Any], numbers: Mapping[str, Any], *inputs: Any
         return function(dict(zip(numbers, values, strict=True)), *arguments)
 
     closed, outputs = jax.make_jaxpr(on_a_list, return_shape=True)([*numbers.values()], *inputs)
+    closed = ClosedJaxpr(closed.jaxpr, list(map(_apart_from_its_base, closed.consts)))
     return Traced(closed, inputs, outputs, tuple(numbers))
 
 

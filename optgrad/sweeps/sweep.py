@@ -152,7 +152,8 @@ def run(
         bar = tqdm(unit=" updates", unit_scale=True, disable=not (progress and is_first))
         _train(made, records, engine, writer, stack.enter_context(bar))
         if records.diverged.all():
-            diagnosis.check_init(made.groups[0])
+            group = made.groups[0]
+            diagnosis.check_first_step(group, made.tasks.task(made.configs.values(group.rows[0])))
         return Result(records, environment(made), made)
 
 

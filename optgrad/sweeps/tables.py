@@ -157,7 +157,7 @@ def summary(records: Records, metric: str, sign: int) -> pd.DataFrame:
     order = ranked(sign * records.final(metric), every)
     rows = np.concatenate([order, np.setdiff1d(every, order)])
     columns = _columns(records.configs, rows)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         for name in records.metrics:
             columns[name] = records.final(name)[rows].mean(axis=1)
             if name == metric and records.seeds > 1:

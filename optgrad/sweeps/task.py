@@ -58,7 +58,7 @@ def _checked_data(name: str, data: Tree) -> Tree:
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), data)
     arrays = named_arrays(name, data)
     for where, array in arrays.items():
-        if array.ndim == 0 or array.dtype.kind in "OSUM":
+        if array.ndim == 0 or (isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm"):
             raise TypeError(
                 f"{where} must be a numeric array with the examples along its first axis, but has "
                 f"shape {array.shape} and dtype {array.dtype}. Convert it with np.asarray."

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optgrad import jaxprs
 from optgrad.sweeps.promotion import StateTypes
@@ -63,14 +64,24 @@ def _batch_shapes(data: Tree, size: int | None) -> list[jax.ShapeDtypeStruct]:
     ]
 
 
+def _are_same(first: Traced, second: Traced) -> bool:
+    """Whether two traces of a function agree, which they do not if it draws from NumPy."""
+    one, other = (
+        each.normal_form(dict.fromkeys(each.axes, np.ones(()))) for each in (first, second)
+    )
+    return one.structure == other.structure and np.array_equal(
+        one.scalars, other.scalars, equal_nan=True
+    )
+
+
 def _generated_batch(generate: Callable[[jax.Array], Tree]) -> Tree:
     """The shapes of a generated batch, or an error if a compiled loop would repeat one batch."""
     key = jax.eval_shape(jax.random.key, 0)
     first, second = (trace(lambda _, key: generate(key), {}, key) for _ in range(2))
-    jaxpr, forms = first.closed.jaxpr, [each.normal_form({}) for each in (first, second)]
+    jaxpr = first.closed.jaxpr
     if not (jaxpr.effects or jaxprs.depends(jaxpr, jaxpr.invars)):
         problem = "ignores its key"
-    elif forms[0].structure != forms[1].structure or forms[0].scalars != forms[1].scalars:
+    elif not _are_same(first, second):
         problem = "gives other values each time that it is called with one key"
     else:
         return first.outputs
@@ -133,6 +144,16 @@ class TaskTracer:
 
         traced = trace(init_model, self.numbers, INDEX)
         return dataclasses.replace(traced, outputs=[*self._params.types, *self._state.types])
+
+    def check_init_is_seeded(self) -> None:
+        """Refuse an `init` that draws its weights from something other than its key."""
+        jaxpr = self.init_model.closed.jaxpr
+        uses_key = jaxprs.depends(jaxpr, jaxpr.invars[-1:])
+        if not (uses_key or _are_same(self.init_model, self._trace_init_model())):
+            raise ValueError(
+                "init ignores its key, and gives other values each time. It is traced once, so all "
+                "seeds would start alike. Draw the weights with jax.random and the key."
+            )
 
     def _count_generated_batches(self) -> int:
         batch = _generated_batch(self.task.train)

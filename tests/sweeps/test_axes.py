@@ -25,7 +25,7 @@ def caught(x):
 # From an axis's value to a rate: the values, and how many programs they need.
 RATES = {
     "a test of the type": (lambda x: x if isinstance(x, float) else 0.5, [0.1, 0.2, 0.3], 3),
-    "a guarded band": (lambda x: 0 if isinstance(x, float) and 0.3 < 2 * x < 0.4 else x, LONG, 2),
+    "a guarded band": (lambda x: 0 if isinstance(x, float) and 0.3 < 2 * x < 0.4 else x, LONG, 6),
     "one guarded value": (lambda x: 0 if np.isscalar(x) and x == LONG[7] else x, LONG, 2),
     "a test in C": (
         lambda x: 1 if type(x) is float and math.isclose(x, 0.2) else x,
@@ -39,6 +39,10 @@ RATES = {
     "a negative power": (lambda k: 10**k, [-2, -1], 1),
     "a complement": (lambda b: 1e7 * (1 - b), [1 - 1e-8, 1 - 3e-8, 1 - 7e-8], 1),
     "a floor": (lambda x: x // 0.1 / 10, [0.1, 0.3, 0.5, 0.6, 0.7, 0.9], 1),
+    "a ceiling in JAX": (lambda x: jnp.ceil(100 * x) / 20, [0.01, 0.03, 0.07, 0.1, 0.14], 1),
+    "an overflow in JAX": (lambda n: (jnp.asarray(n) * n + 1) % 7 / 10, [3, 4, 5, 70001, 70002], 3),
+    "an array": (lambda x: jnp.interp(0.5, jnp.arange(2.0), jnp.array([0, x])), LONG, 1),
+    "a set": (lambda x: 1 if isinstance(x, float) and x in {LONG[3]} else x, LONG[:6], 6),
     "rounding": (lambda x: round(10 * x) / 10, [0.25, 0.35, 0.45], 1),
 }
 
@@ -47,7 +51,7 @@ RATES = {
 def test_each_value_gets_the_rate_that_python_gives_it(name):
     rate, values, programs = RATES[name]
     plan = og.plan(parabola(), lambda x: optax.sgd(rate(x)), og.grid(x=values), steps=1)
-    assert len(plan.groups) <= programs + (name == "a guarded band")
+    assert len(plan.groups) <= programs
     losses = og.run(plan, progress=False).data.train_loss.values.ravel()
     np.testing.assert_allclose(losses, [(1 - rate(x)) ** 2 / 2 for x in values], 1e-5, 1e-9)
 

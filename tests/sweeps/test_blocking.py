@@ -74,7 +74,31 @@ def rearranged(x, y):
     return lax.top_k(jnp.stack(jnp.unstack(z, axis=1), 2), 3)[0].prod(2).max()
 
 
+def until_small(x, y):
+    def shrink(row):
+        return lax.while_loop(lambda z: abs(z).sum() > 3, lambda z: logits(z) / 50 + z / 2, row)
+
+    return jnp.sin(jax.vmap(shrink)(x)).sum(1).max()
+
+
+def solved(x, y):
+    gram = logits(x) @ logits(x).mT + jnp.eye(SIZE)
+    return jnp.linalg.solve(gram, x).mean() + jnp.linalg.cholesky(gram).sum(1).max()
+
+
+def pooled_gradient(x, y):
+    def pooled(x):
+        return lax.reduce_window(logits(x), -np.inf, lax.max, (1, 2, 2), (1, 2, 2), "VALID").sum()
+
+    return jnp.mean(jax.grad(pooled)(x) ** 2)
+
+
 BOUNDED = [
+    *(until_small, solved, pooled_gradient),
+    lambda x, y: entropy(jnp.roll(logits(x), 1, 1), jnp.roll(y, -1, 1)).mean(),
+    lambda x, y: abs(jnp.fft.fft2(lax.optimization_barrier(logits(x)))).max(),
+    lambda x, y: lax.cond(jnp.sin(W[0, 0]) > 0, logits, jnp.ones_like, x).var(),
+    lambda x, y: jnp.sin(lax.map(logits, x)).sum(),
     *(masked, flattened, ranks, r_squared, recurrent, attention, convolutional, rearranged),
     residual_of_an_equation,
     lambda x, y: logits(x)[jnp.arange(len(x)), 0, y[:, 0] - 3].cumsum().mean(),
@@ -99,7 +123,8 @@ MIXING = [
     ),
     lambda x, y: (logits(x) * jax.random.normal(jax.random.key(0), x.shape)).sum(),
     lambda x, y: (logits(x) * jnp.arange(x.size).reshape(x.shape)).mean(),
-    lambda x, y: lax.cond(x.sum() > 0, jnp.sin, logits, logits(x)).sum(),
+    lambda x, y: lax.cond(x.sum() > 0, jnp.sin, lambda z: z[::-1], logits(x)).cumsum(0).sum(),
+    lambda x, y: lax.while_loop(lambda z: z.std() > 0.1, lambda z: logits(z) / 20, x).max(),
     lambda x, y: jnp.zeros(SIZE).at[y].add(logits(x).sum(2)).max(),
 ]
 

@@ -1,5 +1,8 @@
 """Training side by side changes no type, random number, periodic work or rare kernel."""
 
+import dataclasses
+from collections import OrderedDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,13 @@ from optgrad.sweeps.layout import Layout
 from optgrad.sweeps.run import BY_CONFIG, BY_SEED
 from tests import plain, toys
 from tests.toys import output_of, parabola, regression, sgd, start_python, sweep
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Flagged:
+    value: float
+    is_first: bool = dataclasses.field(metadata={"static": True})
 
 
 def assert_equals_plain_loops(task, optimizer=optax.sgd, seeds=2, **options):
@@ -53,6 +63,29 @@ def test_state_that_changes_shape_is_refused_by_name():
     optimizer = optax.GradientTransformation(lambda params: {"sum": 0}, update)
     with pytest.raises(TypeError, match=r"changes shape at .*\['sum'\], from \(\) to \(5,\)"):
         og.plan(regression(), optimizer, og.grid(), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("first", "following"),
+    [
+        (OrderedDict(m=0.0, v=1.0), OrderedDict(v=1.0, m=0.0)),
+        (Flagged(0.0, True), Flagged(0.0, False)),
+    ],
+)
+def test_state_that_changes_its_order_or_a_static_field_is_refused(first, following):
+    optimizer = optax.GradientTransformation(lambda params: first, lambda g, *_: (g, following))
+    with pytest.raises(TypeError, match="changes its structure"):
+        og.plan(parabola(), optimizer, og.grid(), steps=1)
+
+
+def test_keys_may_be_data_and_jit_may_be_disabled():
+    def loss(w, keys, key):
+        return jnp.mean((w - jax.vmap(jax.random.normal)(keys)) ** 2)
+
+    keys = jax.random.split(jax.random.key(0), 4)
+    with jax.disable_jit():
+        result = sweep(og.Task(lambda key: 0.0, loss, keys), og.sgd(0.5), og.grid(), steps=1)
+    np.testing.assert_allclose(result.params(), jax.vmap(jax.random.normal)(keys).mean(), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
@@ -133,6 +166,12 @@ def test_a_frozen_table_is_counted_and_narrows_the_chunk():
     runs = plan.groups[0].width.runs
     assert 6e7 * runs < plan.working_bytes < plan.hardware.memory
     assert runs <= 2 or not plan.hardware.is_cpu
+
+
+def test_chunk_size_is_held_to_what_memory_allows():
+    task = og.Task(lambda key: 1.0, lambda w, batch, key: jnp.sin(w * jnp.arange(1e8)).sum())
+    plan = og.plan(task, sgd, og.grid(lr=og.log_range(1e-3, 1, 9999)), steps=1, chunk_size=9999)
+    assert plan.working_bytes * plan.hardware.workers < plan.hardware.memory
 
 
 def test_a_containers_memory_limits_the_workers(tmp_path, monkeypatch):

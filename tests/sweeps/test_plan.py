@@ -77,6 +77,9 @@ BAD = {
     "other values each time": lambda: run(
         generating(lambda k: (generate(k)[0], np.random.rand(4)))
     ),
+    "init ignores its key": lambda: run(
+        og.Task(lambda key: np.random.rand(3), lambda w, batch, key: w.sum()), seeds=2
+    ),
     "epochs=3 needs examples": lambda: run(generating(generate), steps=None, epochs=3),
     "train is an iterator": lambda: regression(train=iter([(X, Y)])),
     "uses its key in evaluation": lambda: run(
@@ -124,6 +127,11 @@ def test_nan_from_init_is_named():
     task = regression(init=lambda key: {"w": jnp.ones((3, 5)), "v": jnp.log(-jnp.ones(5))})
     with pytest.raises(ValueError, match=r"init returned NaN or infinity in params\['v'\]"):
         run(task)
+
+
+def test_a_gradient_that_starts_as_nan_is_named():
+    with pytest.raises(ValueError, match="first update of params is NaN though the loss is finite"):
+        run(og.Task(lambda key: jnp.zeros(2), lambda w, batch, key: jnp.linalg.norm(w)))
 
 
 def test_infinities_that_the_loss_handles_and_longer_held_out_sequences_are_allowed():

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from sklearn.preprocessing import StandardScaler
 
 import optgrad as og
 from optgrad.sweeps import engine, store, trainer
@@ -144,16 +145,39 @@ def test_other_random_numbers_or_precisions_are_refused(tmp_path, reason):
         stored(tmp_path)
 
 
-def test_the_values_that_a_callback_reads_are_covered(tmp_path):
-    def task(scale):
-        def loss(x, batch, key):
-            return x**2 * jax.pure_callback(lambda: np.float32(scale), jnp.zeros(()))
+class Settings:
+    scale = 1.0
 
-        return og.Task(lambda key: 1.0, loss)
 
-    xr.testing.assert_identical(stored(tmp_path, task(1.0)).data, stored(tmp_path, task(1.0)).data)
+@pytest.mark.parametrize("what", ["closure", "class", "fitted object"])
+def test_the_values_that_a_callback_reads_are_covered(tmp_path, monkeypatch, what):
+    box, scaler = [1.0], StandardScaler().fit([[0], [2]])
+
+    def loss(x, batch, key):
+        def scale():
+            return np.float32(box[0] * Settings.scale * scaler.scale_[0])
+
+        return x**2 * jax.pure_callback(scale, jnp.zeros(()))
+
+    task = og.Task(lambda key: 1.0, loss)
+    xr.testing.assert_identical(stored(tmp_path, task).data, stored(tmp_path, task).data)
+    changes = {
+        "closure": lambda: box.insert(0, 2.0),
+        "class": lambda: monkeypatch.setattr(Settings, "scale", 2.0),
+        "fitted object": lambda: scaler.fit([[0], [4]]),
+    }
+    changes[what]()
     with pytest.raises(og.StoreError, match="loss or metrics have changed"):
-        stored(tmp_path, task(2.0))
+        stored(tmp_path, task)
+
+
+def test_a_store_of_a_value_that_the_code_singles_out_can_be_extended(tmp_path):
+    for decay in (0, 0.1):
+        space = og.grid(learning_rate=[0.1], weight_decay=[decay])
+        sweep(parabola(), optax.adamw, space, steps=1, store=tmp_path)
+    np.testing.assert_allclose(
+        og.load(tmp_path).data.train_loss[0, :, 0, 0], [0.405, 0.39605], 1e-4
+    )
 
 
 def test_rewrites_and_the_tracing_of_an_axis_are_no_part_of_the_identity(
@@ -195,13 +219,13 @@ def test_the_newer_manifest_serves(tmp_path, trained, name):
     assert not trained
 
 
-@pytest.mark.parametrize("which", ["data", "closes over"])
-def test_an_array_that_changed_in_place_is_never_trained_on(tmp_path, which):
-    x, scale = np.ones(4, np.float32), np.ones(4, np.float32)
+@pytest.mark.parametrize(("which", "shape"), [("data", 4), ("closes over", 4), ("closes over", ())])
+def test_an_array_that_changed_in_place_is_never_trained_on(tmp_path, which, shape):
+    x, scale = np.ones(4, np.float32), np.ones(shape, np.float32)
     task = og.Task(lambda key: 0.0, lambda w, x, key: jnp.mean((w - x * scale) ** 2), x)
     stored(tmp_path, task)
     resumed = stored(tmp_path, task)
-    (x if which == "data" else scale)[0] = 9
+    (x if which == "data" else scale)[...] = 9
     with pytest.raises(ValueError, match=f"{which} has changed since"):
         resumed.params()
 
