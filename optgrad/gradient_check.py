@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optgrad import jaxprs
+from optgrad.second_order.derivatives import at_full_precision
 from optgrad.second_order.flat import Flat
 from optgrad.transforms.leaves import Tree, leafwise, trainable
 
@@ -89,7 +89,7 @@ def _compare(
         return jnp.concatenate([by_entry, lax.map(lambda x: losses(*x), (signs, jointly))])
 
     # The loss at the point comes from the same program, so that it rounds in the same way.
-    values = jaxprs.compiled(all_losses, np.hstack([0 * steps[:, :1], steps, -steps]))
+    values = at_full_precision(all_losses, np.hstack([0 * steps[:, :1], steps, -steps]))
     value, up, down = np.split(np.asarray(values, float), [1, 1 + steps.shape[1]], axis=1)
     slope = np.asarray(slope, float).ravel()
     names = [
@@ -137,7 +137,7 @@ def check_gradient(fn: Callable[[Tree], Any], params: Tree, gradient: Any = None
     if not flat.size or not np.isfinite(value):
         raise ValueError(f"There are {flat.size} parameters to check, and the loss is {value}.")
     if gradient is None:
-        claimed = jaxprs.compiled(jax.grad(loss), flat.leaves)
+        claimed = at_full_precision(jax.grad(loss), flat.leaves)
     else:
         is_function = callable(gradient) and all(map(callable, jax.tree.leaves(gradient)))
         with jax.default_matmul_precision("highest"):

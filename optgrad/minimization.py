@@ -9,12 +9,16 @@ import numpy as np
 import optax
 from jax import lax
 
-from optgrad import jaxprs
+from optgrad.second_order import any_optimizer
+from optgrad.second_order.derivatives import at_full_precision, best_mode, hessian_product
 from optgrad.second_order.flat import Flat
+from optgrad.second_order.hessian import OfLeaves, of_leaves
+from optgrad.second_order.local_model import Hessian
+from optgrad.second_order.neighbours import Point
 from optgrad.second_order.newton import newton
-from optgrad.second_order.optimality import Verdict, judge
+from optgrad.second_order.optimality import Journey, Verdict, judge, precision_for
 from optgrad.transforms.hyperparameters import checked
-from optgrad.transforms.leaves import Tree
+from optgrad.transforms.leaves import Tree, leafwise, trainable
 
 REASONS = (
     "converged: the gradient is small",
@@ -23,8 +27,11 @@ REASONS = (
     "not converged: stalled at a saddle, maximum or inflection",
     "not converged: stalled away from a minimum; the loss may be unbounded or not smooth",
     "not converged: the loss or its gradient is not finite",
+    "not converged: cannot tell, since the loss is level here; it may be a plateau, or have no "
+    "finite minimum",
+    "not converged: cannot tell, since the Hessian is not finite or is too badly conditioned",
 )
-_GRADIENT, _LOSS, _STEP_LIMIT, _SADDLE, _STALLED, _NOT_FINITE = range(len(REASONS))
+_GRADIENT, _LOSS, _STEP_LIMIT, _SADDLE, _STALLED, _NOT_FINITE, _LEVEL, _UNRESOLVED = range(8)
 # Up to this size the test for a minimum forms the Hessian, whatever the optimizer.
 _DENSE = 1024
 # An optimizer whose state still changes gets this many steps to move the parameters again.
@@ -58,16 +65,32 @@ class Solution(NamedTuple):
 
 
 class _Progress(NamedTuple):
+    """The state of a run.
+
+    Attributes:
+        travel: The farthest that each real variable has been from its start.
+        idle: The number of steps since the parameters last moved.
+        has_settled: Whether the last step was small enough for the point to be worth testing.
+    """
+
     leaves: list[jax.Array]
     value: jax.Array
     grads: list[jax.Array]
     state: Any
     path: Any
-    peak: jax.Array
+    travel: jax.Array
     steps: jax.Array
     idle: jax.Array
     has_settled: jax.Array
     is_finite: jax.Array
+
+
+class _Round(NamedTuple):
+    """A run after a test for a minimum. The next test is not before the step `next_test`."""
+
+    progress: _Progress
+    verdict: jax.Array
+    next_test: jax.Array
 
 
 def _as_real(leaves: list[jax.Array]) -> Flat:
@@ -79,8 +102,7 @@ def _as_given(parts: list[Any]) -> list[jax.Array]:
 
 
 def _vector(leaves: list[jax.Array]) -> jax.Array:
-    flat = _as_real(leaves)
-    return flat.ravel(flat.leaves)
+    return _as_real(leaves).point
 
 
 def _is_same(old: Tree, new: Tree) -> jax.Array:
@@ -88,24 +110,45 @@ def _is_same(old: Tree, new: Tree) -> jax.Array:
     return jnp.asarray([jnp.all(a == b) for a, b in pairs], bool).all()
 
 
-def _sizes(progress: _Progress) -> jax.Array:
-    """Each variable's size. One that heads for 0 is measured by where it has been, up to 1."""
-    return abs(_vector(progress.leaves)) + jnp.minimum(progress.peak, 1)
+def _can_go_on(progress: _Progress, max_steps: int) -> jax.Array:
+    return progress.is_finite & (progress.steps < max_steps) & (progress.idle < _PATIENCE)
+
+
+def _spacing(flat: Flat, leaves: list[jax.Array]) -> jax.Array:
+    """About the gap from each real variable to the next number of the type it was given in."""
+    given = jax.tree.leaves(leafwise(lambda _, x: x, trainable(flat.params), flat.params))
+    epsilons = [float(jnp.finfo(jnp.result_type(leaf)).eps) for leaf in given]
+    return abs(_vector([eps * leaf for eps, leaf in zip(epsilons, leaves, strict=True)]))
+
+
+def _hessian(loss: OfLeaves, real: Flat, is_dense: bool) -> Hessian:
+    of_vector, position = real.on_vector(loss), real.point
+    mode = best_mode(of_vector, position)
+    if is_dense:
+        return Hessian.from_matrix(of_leaves(loss, real, mode, symmetrize=True))
+    return Hessian.from_products(hessian_product(of_vector, position, mode), position)
+
+
+def _status(end: _Progress, verdict: jax.Array, is_gradient_small: jax.Array) -> jax.Array:
+    """The first status that applies."""
+    statuses = [
+        (~end.is_finite, _NOT_FINITE),
+        ((verdict == Verdict.MINIMUM) & is_gradient_small, _GRADIENT),
+        (verdict == Verdict.MINIMUM, _LOSS),
+        (verdict == Verdict.LEVEL, _LEVEL),
+        (verdict == Verdict.UNRESOLVED, _UNRESOLVED),
+        (end.idle < _PATIENCE, _STEP_LIMIT),
+        (verdict == Verdict.SADDLE, _SADDLE),
+    ]
+    return jnp.select(*zip(*statuses, strict=True), _STALLED)
 
 
 def _run(
-    loss: Callable[[list[jax.Array]], jax.Array],
-    flat: Flat,
-    optimizer: Any,
-    max_steps: int,
-    tolerance: Any,
-    return_path: bool,
+    loss: OfLeaves, flat: Flat, optimizer: Any, max_steps: int, tolerance: Any, return_path: bool
 ) -> Solution:
-    eps = float(jnp.finfo(flat.dtype).eps)
-    precision = eps ** (2 / 3) if tolerance is None else tolerance
-    tolerance = 0 if tolerance is None else tolerance
+    origin, tree = _vector(flat.leaves), flat.structure.unflatten
+    eps, precision = float(jnp.finfo(flat.dtype).eps), precision_for(tolerance, origin)
     is_dense = flat.size <= _DENSE or getattr(optimizer, "name", None) == "newton"
-    optimizer, tree = optax.with_extra_args_support(optimizer), flat.structure.unflatten
 
     def evaluate(leaves: list[jax.Array]) -> tuple[jax.Array, list[jax.Array], jax.Array]:
         value, grads = jax.value_and_grad(loss)(leaves)
@@ -113,21 +156,31 @@ def _run(
         # For complex parameters JAX's gradient is the conjugate of the direction of ascent.
         return value, [jnp.conj(each) for each in grads], is_finite
 
+    def of_params(params: Tree) -> jax.Array:
+        return loss(jax.tree.leaves(params))
+
+    def gradient_at(params: Tree, inner_step: int) -> Tree:
+        return tree(evaluate(jax.tree.leaves(params))[1])
+
+    def is_small(grads: list[jax.Array]) -> jax.Array:
+        return (abs(_vector(grads)) <= tolerance).all()
+
     def step(last: _Progress) -> _Progress:
-        updates, state = optimizer.update(
-            tree(last.grads),
-            last.state,
-            tree(last.leaves),
-            value=last.value,
-            grad=tree(last.grads),
-            value_fn=lambda params: loss(jax.tree.leaves(params)),
+        updates, state = any_optimizer.update(
+            optimizer,
+            (tree(last.grads), last.state, tree(last.leaves)),
+            offered={"value": last.value, "grad": tree(last.grads), "value_fn": of_params},
+            # Optax's Sophia and SAM ask for these.
+            on_request={"obj_fn": of_params, "grad_fn": gradient_at},
         )
         leaves = optax.apply_updates(last.leaves, jax.tree.leaves(updates))
         value, grads, is_finite = evaluate(leaves)
-        leaves, value, grads = optax.tree.where(is_finite, (leaves, value, grads), last[:3])
-        moves, steps = abs(_vector(leaves) - _vector(last.leaves)), last.steps + is_finite
+        kept = last.leaves, last.value, last.grads
+        leaves, value, grads = optax.tree.where(is_finite, (leaves, value, grads), kept)
+        position, steps = _vector(leaves), last.steps + is_finite
+        moves = abs(position - _vector(last.leaves))
         has_settled = abs(value - last.value) <= jnp.maximum(tolerance, 4 * eps) * abs(value)
-        has_settled |= (moves <= precision * _sizes(last)).all() | is_level(grads)
+        has_settled |= (moves <= precision * last.travel).all() | is_small(grads)
         # Newton's last step takes the gradient straight down to its rounding.
         has_settled |= abs(_vector(grads)).max() <= eps**0.5 * abs(_vector(last.grads)).max()
         idle = jnp.where(_is_same(last.state, state), _PATIENCE, last.idle + 1)
@@ -138,63 +191,61 @@ def _run(
             state,
             last.path
             and [rows.at[steps].set(x) for rows, x in zip(last.path, leaves, strict=True)],
-            jnp.maximum(last.peak, abs(_vector(leaves))),
+            jnp.maximum(last.travel, abs(position - origin)),
             steps,
             jnp.where(moves.any(), 0, idle),
             has_settled,
             is_finite & jnp.isfinite(_vector(grads)).all(),
         )
 
-    def is_level(grads: list[jax.Array]) -> jax.Array:
-        return (abs(_vector(grads)) <= tolerance).all()
-
-    def can_go_on(progress: _Progress) -> jax.Array:
-        return progress.is_finite & (progress.steps < max_steps) & (progress.idle < _PATIENCE)
-
-    def run_then_judge(carry: tuple[_Progress, Verdict, jax.Array]) -> Any:
-        progress, _, due = carry
+    def run_then_judge(last: _Round) -> _Round:
         progress = lax.while_loop(
-            lambda p: can_go_on(p) & ~(p.has_settled & (p.steps >= due)), step, progress
+            lambda p: _can_go_on(p, max_steps) & ~(p.has_settled & (p.steps >= last.next_test)),
+            step,
+            last.progress,
         )
         real = _as_real(progress.leaves)
-        gain = tolerance * jnp.clip(first_value - progress.value, 0, abs(progress.value))
+
+        def real_loss(parts: list[jax.Array]) -> jax.Array:
+            return loss(_as_given(real.tree(parts)))
+
+        value, spacing = progress.value.astype(real.dtype), _spacing(flat, progress.leaves)
         verdict = judge(
-            lambda leaves: loss(_as_given(real.tree(leaves))),
-            real,
-            _sizes(progress),
-            gain,
-            precision,
-            is_dense,
+            real.on_vector(real_loss),
+            Point(real.point, value, _vector(progress.grads), spacing),
+            _hessian(real_loss, real, is_dense),
+            Journey(progress.travel, first_value - value, ~_can_go_on(progress, max_steps)),
+            tolerance,
         )
         # The test costs a Hessian, so after a failure it waits longer each time.
-        return progress, verdict, progress.steps + 1 + progress.steps // 8
+        return _Round(progress, verdict, progress.steps + 1 + progress.steps // 8)
+
+    def needs_round(last: _Round) -> jax.Array:
+        is_untested = last.next_test == 0
+        return is_untested | (
+            (last.verdict != Verdict.MINIMUM) & _can_go_on(last.progress, max_steps)
+        )
 
     first_value, grads, is_finite = evaluate(flat.leaves)
     path = (
         [jnp.repeat(x[None], max_steps + 1, axis=0) for x in flat.leaves] if return_path else None
     )
-    zero, no = jnp.int32(0), jnp.asarray(False)
-    state, peak = optimizer.init(tree(flat.leaves)), abs(_vector(flat.leaves))
+    zero, state = jnp.int32(0), any_optimizer.first_state(optimizer, tree(flat.leaves))
     start = _Progress(
-        flat.leaves, first_value, grads, state, path, peak, zero, zero, is_level(grads), is_finite
+        flat.leaves,
+        first_value,
+        grads,
+        state,
+        path,
+        travel=jnp.zeros_like(origin),
+        steps=zero,
+        idle=zero,
+        has_settled=is_small(grads),
+        is_finite=is_finite,
     )
-    end, verdict, _ = lax.while_loop(
-        lambda carry: ~carry[1].is_minimum & (can_go_on(carry[0]) | (carry[2] == 0)),
-        run_then_judge,
-        (start, Verdict(no, no), zero),
-    )
-    converged = verdict.is_minimum & end.is_finite
-    status = jnp.select(
-        [
-            ~end.is_finite,
-            converged & is_level(end.grads),
-            converged,
-            end.idle < _PATIENCE,
-            verdict.is_saddle,
-        ],
-        [_NOT_FINITE, _GRADIENT, _LOSS, _STEP_LIMIT, _SADDLE],
-        _STALLED,
-    )
+    end, verdict, _ = lax.while_loop(needs_round, run_then_judge, _Round(start, zero, zero))
+    converged = (verdict == Verdict.MINIMUM) & end.is_finite
+    status = _status(end, verdict, is_small(end.grads))
     if return_path:
         held = jnp.minimum(jnp.arange(max_steps + 1), end.steps)
         path = jax.vmap(flat.tree)([rows[held] for rows in end.path])
@@ -232,7 +283,11 @@ def minimize(
     (1.0, True)
     """
     flat, optimizer = Flat.of(params), newton() if optimizer is None else optimizer
+    any_optimizer.check_optimizer(optimizer)
     if not flat.size:
         raise ValueError("params has no floating-point values to change. Write 1.0 for 1.")
-    loss = flat.function(fn, *args)
-    return jaxprs.compiled(lambda: _run(loss, flat, optimizer, max_steps, tolerance, return_path))  # type: ignore[no-any-return]
+    loss, tolerance = flat.function(fn, *args), 0.0 if tolerance is None else tolerance
+    solution: Solution = at_full_precision(
+        lambda: _run(loss, flat, optimizer, max_steps, tolerance, return_path)
+    )
+    return solution

@@ -8,7 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optgrad import jaxprs
+from optgrad.second_order.derivatives import (
+    OfVector,
+    at_full_precision,
+    exact_mode,
+    hessian_product,
+)
 from optgrad.second_order.factorization import eigh, epsilon, natural_scale, scaled
 from optgrad.second_order.flat import MAX_PARAMS, Flat
 from optgrad.second_order.hessian import of_leaves
@@ -57,7 +62,7 @@ def curvature(
     loss = flat.function(fn, *args)
 
     def measure() -> Curvature:
-        hessian = of_leaves(loss, flat)
+        hessian = of_leaves(loss, flat, exact_mode(flat.on_vector(loss), flat.point), symmetrize=True)
         values = eigh(hessian)[0]
         # Scaling keeps the signs, and tells a small eigenvalue from a rounded zero.
         signs = eigh(scaled(hessian, natural_scale(hessian)))[0]
@@ -71,20 +76,15 @@ def curvature(
             jnp.linalg.norm(flat.ravel(jax.grad(loss)(flat.leaves))),
         )
 
-    return jaxprs.compiled(measure)  # type: ignore[no-any-return]
+    return at_full_precision(measure)  # type: ignore[no-any-return]
 
 
-def lanczos(
-    loss: Callable[..., Any], flat: Flat, start: jax.Array | None, iterations: int
-) -> jax.Array:
-    """The Hessian's projection on the Krylov space of `start`, or of a random vector.
+def _lanczos(product: OfVector, start: jax.Array, iterations: int) -> jax.Array:
+    """A symmetric matrix's projection on the Krylov space of `start`, from products with it.
 
     It is tridiagonal, and takes the memory of three vectors. If the space runs out, the remaining
     rows repeat the first diagonal entry, which lies within the spectrum.
     """
-    _, product = jax.linearize(jax.grad(lambda x: loss(flat.unravel(x))), flat.ravel(flat.leaves))
-    if start is None:
-        start = jax.random.normal(jax.random.key(0), (flat.size,), flat.dtype)
 
     def step(carry: Any, _: None) -> Any:
         previous, vector, coupling = carry
@@ -96,8 +96,7 @@ def lanczos(
         following = rest / jnp.where(size == 0, jnp.inf, size)
         return (vector, following, size), (diagonal, size, vector.any())
 
-    unit = start / jnp.maximum(jnp.linalg.norm(start), jnp.finfo(flat.dtype).tiny)
-    carry = jnp.zeros_like(unit), unit, jnp.zeros((), flat.dtype)
+    carry = jnp.zeros_like(start), start / jnp.linalg.norm(start), jnp.zeros((), start.dtype)
     _, (diagonal, beside, is_live) = lax.scan(step, carry, length=iterations)
     diagonal = jnp.where(is_live, diagonal, diagonal[0])
     return jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
@@ -114,5 +113,11 @@ def sharpness(fn: Callable[..., Any], params: Tree, *args: Any, iterations: int 
     """
     flat = Flat.of(params)
     flat.check_real()
-    loss = flat.function(fn, *args)
-    return jaxprs.compiled(lambda: jnp.linalg.eigvalsh(lanczos(loss, flat, None, iterations))[-1])
+    loss = flat.on_vector(flat.function(fn, *args))
+
+    def measure() -> jax.Array:
+        product = hessian_product(loss, flat.point, exact_mode(loss, flat.point))
+        start = jax.random.normal(jax.random.key(0), (flat.size,), flat.dtype)
+        return jnp.linalg.eigvalsh(_lanczos(product, start, iterations))[-1]
+
+    return at_full_precision(measure)

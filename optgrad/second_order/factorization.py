@@ -85,6 +85,11 @@ def least_shift(matrix: jax.Array) -> float:
     return 4 * epsilon(matrix)
 
 
+def next_shift(shift: jax.Array) -> jax.Array:
+    """The shift to try when one has failed. Tiny ones grow faster, to save attempts."""
+    return jnp.maximum(8 * shift, shift**0.75)
+
+
 def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
     """Factor a naturally scaled matrix, with a shift that grows until that works."""
     size = jnp.maximum(abs(matrix).max(axis=1, initial=0) ** 2, abs(jnp.diag(matrix)))
@@ -95,7 +100,7 @@ def make_definite(matrix: jax.Array, give_up_above: float = 1e12) -> Definite:
 
     found: Definite = lax.while_loop(
         lambda last: jnp.isnan(jnp.diag(last.factor)).any() & (last.shift < give_up_above),
-        lambda last: attempt(jnp.maximum(8 * last.shift, last.shift**0.75)),
+        lambda last: attempt(next_shift(last.shift)),
         attempt(jnp.asarray(least_shift(matrix), matrix.dtype)),
     )
     return found

@@ -34,6 +34,10 @@ class Flat(NamedTuple):
     def dtype(self) -> Any:
         return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in self.leaves))
 
+    @property
+    def point(self) -> jax.Array:
+        return self.ravel(self.leaves)
+
     def tree(self, leaves: list[jax.Array]) -> Tree:
         """The parameters with other values in these leaves. Integer leaves are as they were."""
         return restored(self.structure.unflatten(leaves), self.params)
@@ -49,12 +53,10 @@ class Flat(NamedTuple):
     def function(
         self, fn: Callable[..., Any], *args: Any
     ) -> Callable[[list[jax.Array]], jax.Array]:
-        """`fn` as a function of the leaves, checked to be a scalar, at full precision."""
+        """`fn` as a function of the leaves, checked to be a scalar."""
 
         def of_leaves(leaves: list[jax.Array]) -> jax.Array:
-            # Accelerators otherwise round the factors of a matrix product to 10 bits or fewer.
-            with jax.default_matmul_precision("highest"):
-                value = fn(self.tree(leaves), *args)
+            value = fn(self.tree(leaves), *args)
             if not has_dtype(value, jnp.floating) or jnp.shape(value):
                 found = jax.typeof(value) if hasattr(value, "dtype") else type(value).__name__
                 raise ValueError(
@@ -63,6 +65,10 @@ class Flat(NamedTuple):
             return jnp.asarray(value)
 
         return of_leaves
+
+    def on_vector(self, loss: Callable[[list[jax.Array]], jax.Array]) -> Callable[..., jax.Array]:
+        """A function of the leaves, as one of the vector that holds them all."""
+        return lambda vector: loss(self.unravel(vector)).astype(self.dtype)
 
     def check_real(self) -> None:
         if any(map(jnp.iscomplexobj, self.leaves)):

@@ -3,6 +3,7 @@
 Only one triangle of blocks is computed. The leaves are put in the order in which the function
 uses them, so that a leaf's nudge is pushed only through what follows it, and pulled back no further
 than itself. Dense layers whose examples do not interact take the shorter way of `dense.py`.
+A loss with custom derivatives that could make any of this unsound gets every row in full.
 """
 
 import functools
@@ -17,7 +18,14 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from optgrad import jaxprs
-from optgrad.second_order import dense
+from optgrad.second_order import custom_rules, dense
+from optgrad.second_order.derivatives import (
+    Mode,
+    OfVector,
+    at_full_precision,
+    exact_mode,
+    hessian_product,
+)
 from optgrad.second_order.flat import MAX_PARAMS, Flat
 from optgrad.second_order.pieces import in_pieces
 from optgrad.second_order.separability import separable_layers
@@ -51,6 +59,28 @@ def _groups(jaxpr: Jaxpr, positions: list[int], size: int) -> list[list[int]]:
     return groups
 
 
+def _rounds(product: Callable[..., Any], point: jax.Array, budget: int) -> tuple[int, int]:
+    """How many rounds of how many rows cover a row for each entry of `point`, within budget."""
+    footprint = jaxprs.footprint(jax.make_jaxpr(product)(point).jaxpr)
+    count = math.ceil(point.size / max(1, budget // max(footprint, 1)))
+    return count, math.ceil(point.size / count)
+
+
+def _in_full(loss: OfVector, point: jax.Array, mode: Mode, budget: int) -> jax.Array:
+    """The Jacobian of the gradient, with nothing assumed about it."""
+    product = hessian_product(loss, point, mode)
+    steps = jaxprs.equations(jax.make_jaxpr(product)(point).jaxpr)
+    # A call out of JAX need not support `vmap`.
+    can_batch = not any(step.primitive.name.endswith(("callback", "ffi_call")) for step in steps)
+    count, width = _rounds(product, point, budget if can_batch else 0)
+    products = lax.map(
+        lambda number: product(jax.nn.one_hot(number, point.size, dtype=point.dtype)),
+        jnp.arange(count * width),
+        batch_size=width if can_batch else None,
+    )[: point.size]
+    return products if mode is Mode.REVERSE else products.T
+
+
 def _add_rows(
     hessian: jax.Array, loss: OfLeaves, flat: Flat, own: list[int], others: list[int], budget: int
 ) -> jax.Array:
@@ -61,11 +91,9 @@ def _add_rows(
         leaves = _replaced(flat.leaves, own, part.unravel(vector))
         return jax.grad(lambda xs: loss(_replaced(leaves, wanted, xs)))([leaves[p] for p in wanted])
 
-    point = part.ravel(part.leaves)
+    point = part.point
     _, derivative = jax.linearize(gradient, point)
-    footprint = jaxprs.footprint(jax.make_jaxpr(derivative)(point).jaxpr)
-    count = math.ceil(part.size / max(1, budget // max(footprint, 1)))
-    width = math.ceil(part.size / count)
+    count, width = _rounds(derivative, point, budget)
     places = [jnp.arange(starts[p], starts[p + 1]) for p in own]
     # Padding points past the last row, where it is dropped.
     rows = jnp.concatenate([*places, jnp.full(count * width - part.size, flat.size)])
@@ -107,18 +135,31 @@ def _replay(traced: ClosedJaxpr, leaves: list[jax.Array]) -> jax.Array:
     return jaxprs.interpret(traced.jaxpr, [*traced.consts, *leaves])[0]
 
 
-def of_leaves(loss: OfLeaves, flat: Flat) -> jax.Array:
-    """The Hessian of a function of `flat`'s leaves."""
+def of_leaves(loss: OfLeaves, flat: Flat, mode: Mode, *, symmetrize: bool = False) -> jax.Array:
+    """The Hessian of a function of `flat`'s leaves.
+
+    Args:
+        mode: How the loss lets its gradient be differentiated.
+        symmetrize: Whether to return the symmetric part, where the matrix may have another.
+    """
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
     traced = _trace(loss, flat)
-    if flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8:
-        return jax.hessian(lambda vector: loss(flat.unravel(vector)))(flat.ravel(flat.leaves))
-    layers = []
-    if jaxprs.is_replayable(traced):
-        if pieces := in_pieces(traced, flat.leaves):
-            flat = Flat.of(pieces[1])
-            traced = _trace(pieces[0], flat)
-        loss, layers = functools.partial(_replay, traced), separable_layers(traced.jaxpr)
+    is_small = flat.size * jaxprs.footprint(traced.jaxpr) <= budget // 8
+    if mode is Mode.FORWARD and is_small:
+        matrix = jax.hessian(flat.on_vector(loss))(flat.point)
+    elif mode is Mode.FORWARD and custom_rules.are_regular(traced):
+        return _by_blocks(traced, flat, budget)
+    else:
+        matrix = _in_full(flat.on_vector(loss), flat.point, mode, budget)
+    return matrix / 2 + matrix.T / 2 if symmetrize else matrix
+
+
+def _by_blocks(traced: ClosedJaxpr, flat: Flat, budget: int) -> jax.Array:
+    """The Hessian from one triangle of its blocks, for a loss whose derivatives are regular."""
+    if pieces := in_pieces(traced, flat.leaves):
+        flat = Flat.of(pieces[1])
+        traced = _trace(pieces[0], flat)
+    loss, layers = functools.partial(_replay, traced), separable_layers(traced.jaxpr)
     weights = [layer.leaf for layer in layers]
     rest = [p for p, leaf in enumerate(flat.leaves) if leaf.size and p not in weights]
     groups = _groups(traced.jaxpr, rest, flat.size)
@@ -151,7 +192,8 @@ def hessian(fn: Callable[..., Any], *, max_params: int = MAX_PARAMS) -> Callable
 
     Rows and columns are in the order of `ravel_pytree`, without any integer leaves. It equals
     `jax.hessian` to rounding, uses full precision on accelerators too, and works under `jit` and
-    `vmap`. Wrap it in `jax.jit` to call it more than once.
+    `vmap`. A loss that has only reverse-mode derivatives gets `jax.jacrev(jax.grad(fn))`. Wrap it
+    in `jax.jit` to call it more than once.
 
     Args:
         fn: Returns a real scalar.
@@ -164,9 +206,12 @@ def hessian(fn: Callable[..., Any], *, max_params: int = MAX_PARAMS) -> Callable
     def at(params: Tree, *args: Any) -> jax.Array:
         flat = Flat.of(params)
         flat.check_dense(max_params)
-        return jaxprs.compiled(
-            lambda leaves: of_leaves(flat.function(fn, *args), flat._replace(leaves=leaves)),
-            flat.leaves,
-        )
+        loss = flat.function(fn, *args)
+
+        def matrix(leaves: list[jax.Array]) -> jax.Array:
+            here = flat._replace(leaves=leaves)
+            return of_leaves(loss, here, exact_mode(here.on_vector(loss), here.point))
+
+        return at_full_precision(matrix, flat.leaves)
 
     return at

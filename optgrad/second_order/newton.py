@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optgrad import jaxprs
+from optgrad.second_order.derivatives import at_full_precision, best_mode
 from optgrad.second_order.factorization import add_diagonal, natural_scale, scaled
 from optgrad.second_order.flat import MAX_PARAMS, Flat
 from optgrad.second_order.hessian import of_leaves
@@ -30,14 +30,12 @@ def _with_hessian(
     loss = flat.function(value_fn)
 
     def on_vectors() -> tuple[Tree, Any]:
-        point, gradient = flat.ravel(flat.leaves), flat.ravel(jax.tree.leaves(g))
-        with jax.default_matmul_precision("highest"):
-            update, extra = rule(
-                lambda x: loss(flat.unravel(x)), point, gradient, of_leaves(loss, flat)
-            )
+        of_vector, point = flat.on_vector(loss), flat.point
+        hessian = of_leaves(loss, flat, best_mode(of_vector, point), symmetrize=True)
+        update, extra = rule(of_vector, point, flat.ravel(jax.tree.leaves(g)), hessian)
         return flat.structure.unflatten(flat.unravel(update)), extra
 
-    return jaxprs.compiled(on_vectors)  # type: ignore[no-any-return]
+    return at_full_precision(on_vectors)  # type: ignore[no-any-return]
 
 
 @stage(elementwise=False)

@@ -1,141 +1,110 @@
 """Whether a point is a minimum, as nearly as rounding or a tolerance allows.
 
 A small gradient does not show it: that also happens at saddles, on plateaus, and in any loss with
-small units. So the point must pass three tests. No direction curves down. A Newton step would gain
-or move next to nothing. And a look along the flattest directions finds nothing lower.
+small units. Nor does a short step, in variables with a large offset. So there are three tests.
+
+1. A Newton step would gain next to nothing.
+2. No direction curves down.
+3. The loss bears the Hessian out: on all sides its slope turns upward as predicted. Where it does
+   not, the Hessian is singular or misleading, and `flat_directions.py` searches the loss itself.
 """
 
-from collections.abc import Callable
+import enum
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from optgrad.second_order.curvature import lanczos
-from optgrad.second_order.factorization import (
-    eigh,
-    epsilon,
-    make_definite,
-    natural_scale,
-    scaled,
-    solve,
-)
-from optgrad.second_order.flat import Flat
-from optgrad.second_order.hessian import of_leaves
+from optgrad.second_order.derivatives import OfVector
+from optgrad.second_order.factorization import epsilon, only_if
+from optgrad.second_order.flat_directions import Findings, search_flat_directions
+from optgrad.second_order.local_model import Hessian, Units, model_at
+from optgrad.second_order.neighbours import MARGIN, Point, visit_neighbours
+from optgrad.second_order.valleys import Ground
 
-_KRYLOV_SIZE = 50
-# Shares of each variable's size at which to look, to either side.
-_DISTANCES = (0.1, 1e-3, -0.1, -1e-3)
+# Once the optimizer can go no further, a variable may be this share of its size from its best.
+_LAST_SLACK = 0.01
+# The most that a tolerance excuses, as a share of the loss, where the model is not borne out. With
+# more, a loss that only levels off could not be told from one that turns upward.
+_UNCONFIRMED_GAIN = 1e-4
 
 
-class Verdict(NamedTuple):
-    is_minimum: jax.Array
-    is_saddle: jax.Array
+class Verdict(enum.IntEnum):
+    MINIMUM = enum.auto()
+    SADDLE = enum.auto()
+    NOT_STATIONARY = enum.auto()
+    LEVEL = enum.auto()
+    UNRESOLVED = enum.auto()
 
 
-class _Local(NamedTuple):
-    """What a quadratic model says: the Newton step and its gain, and directions worth a look.
+class Journey(NamedTuple):
+    """How the optimizer came to the point. Small is measured against this, which no offset changes.
 
     Attributes:
-        shift: How much of itself the scaled Hessian had to be raised by to be positive definite.
-        bends: The second derivative along each direction.
+        travel: The farthest that each variable has been from its start.
+        fall: How far the loss has come down.
+        is_over: Whether the optimizer can go no further.
     """
 
-    shift: jax.Array
-    step: jax.Array
-    gain: jax.Array
-    directions: jax.Array
-    bends: jax.Array
+    travel: jax.Array
+    fall: jax.Array
+    is_over: jax.Array
 
 
-def _unit(vector: jax.Array, sizes: Any = 1) -> jax.Array:
-    """`vector`, stretched until one of its entries is as large as its variable."""
-    longest = (abs(vector) / sizes).max(initial=0)
-    return vector / jnp.where(longest > 0, longest, 1)
-
-
-def _dense(loss: Callable[..., Any], flat: Flat, gradient: jax.Array, sizes: jax.Array) -> _Local:
-    hessian = of_leaves(loss, flat)
-    scale = natural_scale(hessian)
-    definite = make_definite(scaled(hessian, scale))
-    step = solve(definite.factor, gradient / scale)[0] / scale
-    # Inverse iteration, from a vector that favours no direction.
-    start = jnp.asarray(np.random.default_rng(0).standard_normal(flat.size), flat.dtype)
-    flattest = lax.fori_loop(0, 2, lambda _, x: _unit(solve(definite.factor, x)[0]), start) / scale
-    directions = jnp.stack([_unit(step, sizes), _unit(flattest, sizes)])
-    bends = jnp.sum(directions @ hessian * directions, axis=1)
-    return _Local(definite.shift, step, gradient @ step / 2, directions, bends)
-
-
-def _matrix_free(
-    loss: Callable[..., Any], flat: Flat, gradient: jax.Array, sizes: jax.Array
-) -> _Local:
-    spectrum = eigh(lanczos(loss, flat, None, _KRYLOV_SIZE))[0]
-    top, slope = (
-        jnp.maximum(abs(spectrum).max(), jnp.finfo(flat.dtype).tiny),
-        jnp.linalg.norm(gradient),
-    )
-    projected = lanczos(loss, flat, gradient, _KRYLOV_SIZE) / top
-    first = jnp.eye(_KRYLOV_SIZE, dtype=flat.dtype)[0]
-    along = solve(make_definite(projected).factor, first)[0] / top
-    direction = _unit(gradient, sizes)
-    bend = top * projected[0, 0] * jnp.sum(direction**2)
-    # Only the step's length is known, so the gradient stands in for its direction.
-    step = gradient * jnp.linalg.norm(along)
-    return _Local(-spectrum[0] / top, step, slope**2 * along[0] / 2, direction[None], bend[None])
+def precision_for(tolerance: Any, array: jax.Array) -> Any:
+    """The relative length of a step that is negligible: by default, the last third of the digits."""
+    # At a minimum like that of x⁴, the error is three times the Newton step.
+    return jnp.maximum(tolerance / 3, epsilon(array) ** (2 / 3))
 
 
 def judge(
-    loss: Callable[[list[jax.Array]], jax.Array],
-    flat: Flat,
-    sizes: jax.Array,
-    allowed_gain: jax.Array,
-    tolerance: Any,
-    is_dense: bool,
-) -> Verdict:
-    """Test a point.
+    loss: OfVector, point: Point, hessian: Hessian, journey: Journey, tolerance: Any
+) -> jax.Array:
+    """The number of the point's `Verdict`. `tolerance` is 0 to allow only for rounding."""
+    half_precision = epsilon(point.position) ** 0.5
+    fall = jnp.maximum(journey.fall, 0)
+    units = Units.of(point.position, hessian.steepness, journey.travel, fall)
 
-    Args:
-        loss: A function of the leaves.
-        flat: The point.
-        sizes: The typical size of each variable.
-        allowed_gain: How much lower than here a minimum may be, besides rounding.
-        tolerance: How far from here it may be, as a share of `sizes`.
-        is_dense: Whether to form the Hessian.
-    """
-    point = flat.ravel(flat.leaves)
-    eps = epsilon(point)
+    # A large constant in the loss hides any gain, but it does not hide the gradient.
+    slack = jnp.maximum(8 * half_precision, tolerance**0.5)
+    slack = jnp.maximum(slack, _LAST_SLACK * journey.is_over)
+    own_steps = abs(point.gradient) / units.scale / units.scale
+    is_stationary = (own_steps <= slack * units.sizes + point.spacing).all()
 
-    def at(vector: jax.Array) -> jax.Array:
-        return loss(flat.unravel(vector)).astype(point.dtype)
-
-    value, gradient = jax.value_and_grad(at)(point)
-    looked_at = jnp.where(sizes > 0, sizes, 1)
-    with jax.default_matmul_precision("highest"):
-        local = (_dense if is_dense else _matrix_free)(loss, flat, gradient, looked_at)
-    distances = jnp.asarray(_DISTANCES, point.dtype)
-    looks = (distances[:, None, None] * local.directions).reshape(
-        len(distances) * len(local.bends), flat.size
+    # Beside a curved valley of minima, the Hessian curves down in proportion to the distance.
+    max_shift = jnp.maximum(16 * half_precision, tolerance)
+    model = model_at(
+        point.position, point.gradient, hessian, units, max_shift=max_shift, is_wanted=is_stationary
     )
-    # The last digits of the point are shaken to see how much of the loss is rounding.
-    shakes = (
-        2
-        * eps
-        * point
-        * jnp.cos(jnp.arange(1, 5)[:, None] * jnp.arange(1, flat.size + 1)).astype(point.dtype)
-    )
-    offsets = jnp.concatenate([shakes, looks, -local.step[None]])
-    falls = value - lax.map(lambda offset: at(point + offset), offsets)
-    falls, step_fall = falls[:-1], falls[-1]
-    allowed = allowed_gain + 8 * (jnp.nanmax(abs(falls[: len(shakes)])) + eps * abs(value))
-    # Where the model predicts a steep rise, a lower point is another valley, and no objection.
-    rises = abs(distances[:, None] ** 2 * local.bends).ravel() / 2
-    finds_lower = (falls[len(shakes) :] > allowed + 10 * rises).any()
-    is_near = (local.gain <= allowed) | (abs(local.step) <= tolerance * sizes).all()
-    # Rounding can also hide the whole gain of a short step, if the loss is a difference.
-    is_near |= (abs(local.step) <= 4 * eps**0.5 * sizes).all() & (step_fall <= 0)
-    curves_down = local.shift > jnp.maximum(eps**0.5, tolerance)
-    is_minimum = is_near & ~curves_down & ~finds_lower & jnp.isfinite(value)
-    return Verdict(is_minimum, is_near & (curves_down | finds_lower))
+    near = visit_neighbours(loss, point, units, model)
+
+    share = jnp.where(near.confirms_model, tolerance, jnp.minimum(tolerance, _UNCONFIRMED_GAIN))
+    has_little_to_gain = model.gain <= near.rounding + share * jnp.minimum(fall, abs(point.value))
+    # A loss that heads for 0 always has all of itself to gain. Then the rest of the way must be a
+    # small share of the way so far. The cap of 1 keeps a very bad start from excusing a bad end.
+    precision = precision_for(tolerance, point.position)
+    has_arrived = (abs(model.step) <= precision * journey.travel + point.spacing).all()
+    has_arrived &= model.gain <= precision * jnp.minimum(fall, 1)
+    is_at_last_digit = journey.is_over & (model.gain <= near.graininess) & ~near.next_is_lower
+    is_near = has_little_to_gain | has_arrived | is_at_last_digit
+
+    def search(position: jax.Array) -> Findings:
+        # A loss that heads for 0 can always fall further, by amounts that no one could want.
+        negligible = (MARGIN * epsilon(position)) ** 2 * jnp.minimum(fall, 1)
+        ground = Ground(point._replace(position=position), units, near, negligible)
+        return search_flat_directions(loss, ground, model)
+
+    is_open = is_stationary & model.is_solved & is_near & ~near.confirms_model
+    no = jnp.asarray(False)
+    found = only_if(is_open, search, point.position, Findings(no, no, no))
+    verdicts = [
+        (~is_stationary, Verdict.NOT_STATIONARY),
+        (model.shift > max_shift, Verdict.SADDLE),
+        (~model.is_solved, Verdict.UNRESOLVED),
+        (~is_near, Verdict.NOT_STATIONARY),
+        (found.is_level, Verdict.LEVEL),
+        (found.is_downhill, Verdict.NOT_STATIONARY),
+        (found.is_lower, Verdict.SADDLE),
+    ]
+    holds, numbers = zip(*verdicts, strict=True)
+    return jnp.select(holds, [jnp.int32(number) for number in numbers], jnp.int32(Verdict.MINIMUM))

@@ -4,7 +4,8 @@ Take a leaf W that enters the loss through one product Z = X·W. If each row of 
 on its own, and the rows meet only in a final linear stage such as a mean, then the Hessian by Z is
 block diagonal over the rows, and `dense.py` can exploit it. This module proves that by following
 the traced loss. Whatever it does not recognize counts against the leaf, so it errs only toward
-the general method.
+the general method. It follows a custom derivative's function and not its rule, so the rules must
+have passed `custom_rules.are_regular`.
 """
 
 import math

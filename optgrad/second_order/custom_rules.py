@@ -1,0 +1,117 @@
+"""Tell whether the custom derivatives in a loss leave the Hessian's shortcuts sound.
+
+The shortcuts rest on two things: the Hessian is symmetric, and derivatives flow only where values
+do. A custom derivative can break both, since its rule need have nothing to do with its function.
+So the rules themselves are read here. A rule that is not understood rules the shortcuts out.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from optgrad import jaxprs
+
+# JAX's own rules for functions of several numbers. Each is the true derivative of its function.
+_TRUE_RULES = {
+    *("_softmax_jvp", "_logaddexp_jvp", "_logaddexp2_jvp", "_xlogy_jvp", "_xlog1py_jvp"),
+    *("_slogdet_jvp", "_det_jvp"),
+}
+# Calls that hold their derivative as a Python function, which there is no equation to read for.
+_OPAQUE = {"custom_vjp_call", "call_hi_primitive", "linear_call", "custom_transpose_call"}
+
+
+def _dependents(jaxpr: Jaxpr, sources: Collection[Any]) -> Iterator[tuple[JaxprEqn, list[int]]]:
+    """The equations that depend on the sources, each with the positions of the operands that do."""
+    reached = set(sources)
+    for eqn in jaxpr.eqns:
+        operands = enumerate(eqn.invars)
+        live = [k for k, atom in operands if not isinstance(atom, Literal) and atom in reached]
+        if live:
+            reached.update(eqn.outvars)
+            yield eqn, live
+
+
+def _is_jaxs_own(eqn: JaxprEqn) -> bool:
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info
+    is_in_jax = Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    return is_in_jax and rule.func_name in _TRUE_RULES
+
+
+def _opening_calls(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """A rule for `interpret` that replaces each call by its body."""
+    if eqn.primitive.name not in jaxprs.CALLS:
+        return jaxprs.bind(eqn, inputs)
+    body = eqn.params[jaxprs.CALLS[eqn.primitive.name]]
+    return jaxprs.interpret(body.jaxpr, [*body.consts, *inputs], _opening_calls)
+
+
+def _traced_values(function: Callable[..., Any], avals: list[Any]) -> Jaxpr:
+    """The equations that the results of `function` need, with every call opened."""
+    jaxpr = jax.make_jaxpr(lambda *xs: jaxprs.inlined(lambda: function(*xs), _opening_calls))(
+        *avals
+    ).jaxpr
+    needed, kept = {id(atom) for atom in jaxpr.outvars}, []
+    for eqn in reversed(jaxpr.eqns):
+        if needed.intersection(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return jaxpr.replace(eqns=kept[::-1])
+
+
+def _is_elementwise_rule(eqn: JaxprEqn, position: int) -> bool:
+    """Whether the call acts like some elementwise function of that operand, to second order."""
+
+    def call(x: jax.Array, operands: tuple[Any, ...]) -> list[jax.Array]:
+        return jaxprs.bind(eqn, [*operands[:position], x, *operands[position + 1 :]])
+
+    def rule(x: jax.Array, tangent: jax.Array, operands: tuple[Any, ...]) -> Any:
+        return jax.jvp(lambda x: call(x, operands), [x], [tangent])
+
+    def slope(x: jax.Array, tangent: jax.Array, *operands: Any) -> Any:
+        return rule(x, tangent, operands)[1]
+
+    def rule_derivative(x: jax.Array, tangent: jax.Array, *operands: Any) -> Any:
+        return jax.jvp(lambda x: rule(x, tangent, operands), [x], [tangent])[1]
+
+    avals = [atom.aval for atom in (eqn.invars[position], eqn.invars[position], *eqn.invars)]
+    first = _traced_values(slope, avals)
+    # The rule also returns the function's value, and second derivatives go through that value.
+    # Unless it has the rule's own slope, as when the rule calls the function, symmetry is lost.
+    through_value = _traced_values(lambda *xs: rule_derivative(*xs)[0], avals)
+    second = _traced_values(lambda *xs: rule_derivative(*xs)[1], avals)
+    return _identity(first) == _identity(through_value) and all(
+        step.primitive.name in jaxprs.ELEMENTWISE
+        for jaxpr in (first, second)
+        for step, _ in _dependents(jaxpr, jaxpr.invars[:2])
+    )
+
+
+def _identity(jaxpr: Jaxpr) -> Hashable:
+    # Fingerprints leave out the values of constants, so a jaxpr that has some equals no other.
+    return object() if jaxpr.constvars else jaxprs.fingerprint(jaxpr)
+
+
+def _has_safe_rules(jaxpr: Jaxpr) -> bool:
+    for eqn, live in _dependents(jaxpr, jaxpr.invars):
+        if eqn.primitive.name in _OPAQUE:
+            return False
+        if eqn.primitive.name != "custom_jvp_call":
+            if not all(map(_has_safe_rules, jaxprs_in_params(eqn.params))):
+                return False
+        elif not _is_jaxs_own(eqn):
+            real = [k for k in live if jnp.issubdtype(eqn.invars[k].aval.dtype, jnp.inexact)]
+            if len(real) > 1 or not all(_is_elementwise_rule(eqn, k) for k in real):
+                return False
+    return True
+
+
+def are_regular(traced: ClosedJaxpr) -> bool:
+    """Whether every custom derivative that the arguments reach is of one of two safe kinds.
+
+    These are JAX's own true derivatives, and elementwise rules of one real operand, as for ReLU.
+    """
+    return jaxprs.is_replayable(traced) and _has_safe_rules(traced.jaxpr)

@@ -1,0 +1,148 @@
+"""Search the directions in which the Hessian is too flat to say whether a point is a minimum.
+
+x⁴, x³, an unused variable and exp(−x) far out all have no slope and no curvature to speak of.
+They differ farther away. So the loss is followed along rays to either side, over every scale of
+distance. From a minimum it rises on both sides or, along a symmetry, stays level on both. If it
+rises on one side only, the point is on a plateau or on its way to infinity. Where the loss falls
+is left to `valleys.py`, since a way down may be curved.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optgrad.second_order.derivatives import OfVector
+from optgrad.second_order.factorization import epsilon
+from optgrad.second_order.local_model import Model, random_like
+from optgrad.second_order.neighbours import shortest_distances
+from optgrad.second_order.saturation import unsaturated_gradient
+from optgrad.second_order.valleys import GROWTH, Ground, way_down
+
+# Distances run from the variables' last digits to this many times their sizes.
+_FARTHEST = 64
+# A rise is beyond doubt at this many times the least that could be seen.
+_CLEARLY = 16
+# Each ray is also tried at this share of the way to where it passes the origin.
+_INWARD = 0.75
+
+
+class Findings(NamedTuple):
+    """What the search found.
+
+    Attributes:
+        is_lower: Whether some point is lower, with no ridge in between.
+        is_downhill: Whether the gradient accounts for that, so that the point was not stationary.
+        is_level: Whether the loss fails to rise somewhere that no symmetry accounts for.
+    """
+
+    is_lower: jax.Array
+    is_downhill: jax.Array
+    is_level: jax.Array
+
+
+class _Profiles(NamedTuple):
+    """The loss along the rays, with a row for each ray and a column for each distance.
+
+    Attributes:
+        rises: The loss there, less the loss at the point.
+        least_rises: The least that counts as a rise there.
+    """
+
+    rises: jax.Array
+    least_rises: jax.Array
+
+    def rises_by(self, factor: float) -> jax.Array:
+        """For each ray, whether it anywhere rises by that many times the least that counts."""
+        return (self.rises > factor * self.least_rises).any(axis=1)
+
+
+def _profiles(loss: OfVector, ground: Ground, rays: jax.Array, distances: jax.Array) -> _Profiles:
+    def visit(number: jax.Array) -> _Profiles:
+        move = distances.ravel()[number] * rays[number // distances.shape[1]]
+        rise = loss(ground.point.position + move) - ground.point.value
+        return _Profiles(rise, ground.least_rise(move))
+
+    rises, least_rises = lax.map(visit, jnp.arange(distances.size))
+    return _Profiles(rises.reshape(distances.shape), least_rises.reshape(distances.shape))
+
+
+def _plateau_direction(ground: Ground, unsaturated: jax.Array) -> jax.Array:
+    """Downhill or else outward, in the variables that the loss uses but hardly feels."""
+    point, units = ground.point, ground.units
+    own_rises = (units.steepness * units.sizes) ** 2
+    least_felt = ground.least_change + epsilon(own_rises) * own_rises.max()
+    is_numb = (point.gradient == 0) & (units.steepness == 0)
+    is_saturated = is_numb & (abs(unsaturated) * units.sizes > least_felt)
+    is_fading = (own_rises <= _CLEARLY * least_felt) & ground.near.has_own_slope
+    sides = jnp.where(is_numb, jnp.where(point.position < 0, -1, 1), -jnp.sign(point.gradient))
+    return jnp.where(is_saturated | is_fading, sides * units.sizes, 0)
+
+
+def _is_like_a_rescaling(
+    ground: Ground, rays: jax.Array, inward: _Profiles, unsaturated: jax.Array
+) -> jax.Array:
+    """For each ray, whether it may only rescale something that the loss normalizes.
+
+    That symmetry ends at the origin, so it is level on one side only. Unlike an asymptote, it is
+    still level most of the way in, and does not owe that to a saturated function.
+    """
+    scale = ground.units.scale
+    lengths = jnp.linalg.norm(unsaturated / scale) * jnp.linalg.norm(rays * scale, axis=1)
+    is_saturated = abs(rays @ unsaturated) > 8 * epsilon(rays) ** 0.5 * lengths
+    is_level_inward = (abs(inward.rises) <= _CLEARLY * inward.least_rises).all(axis=1)
+    return is_level_inward & ~is_saturated & ground.units.steepness.any()
+
+
+def _falls_short(
+    ground: Ground,
+    rays: jax.Array,
+    distances: jax.Array,
+    curvatures: jax.Array,
+    profiles: _Profiles,
+) -> jax.Array:
+    """Whether a rise that the Hessian predicts fails to come, as on the way to an asymptote."""
+    expected = curvatures[:, None] * distances**2 / 2 / _CLEARLY
+    is_due = expected > _CLEARLY * profiles.least_rises
+    # A loss that is a difference of large terms moves in steps, and so at first not at all.
+    is_due &= distances >= shortest_distances(ground.point, ground.units, rays)[:, None]
+    is_due &= profiles.rises != 0
+    has_come = jnp.cumsum(profiles.rises > jnp.maximum(profiles.least_rises, expected), axis=1) > 0
+    return (is_due & ~has_come).any()
+
+
+def search_flat_directions(loss: OfVector, ground: Ground, model: Model) -> Findings:
+    """Follow the model's directions, a random one, and one along any plateau, to both sides."""
+    position, units = ground.point.position, ground.units
+    unsaturated = unsaturated_gradient(loss, position)
+    anywhere = units.stretched(random_like(position) * units.sizes)
+    plateau = _plateau_direction(ground, unsaturated)
+    directions = jnp.vstack([model.directions, anywhere, plateau])
+    rays = jnp.vstack([directions, -directions])
+    # No curvature is known for the two directions that are not the model's.
+    curvatures = jnp.tile(jnp.pad(model.curvatures, (0, 2)), 2)
+
+    count = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
+    distances = jnp.asarray(_FARTHEST / float(GROWTH) ** np.arange(count)[::-1], rays.dtype)
+    weighted = rays * units.scale**2
+    to_origin = -weighted @ position / jnp.sum(weighted * rays, axis=1)
+    tried = jnp.column_stack([jnp.tile(distances, (len(rays), 1)), _INWARD * to_origin])
+    everywhere = _profiles(loss, ground, rays, tried)
+    profiles = _Profiles(*(table[:, :-1] for table in everywhere))
+    inward = _Profiles(*(table[:, -1:] for table in everywhere))
+
+    rises = profiles.rises_by(1)
+    opposite_rises = jnp.roll(rises, len(directions))
+    is_one_sided = profiles.rises_by(_CLEARLY) & ~opposite_rises
+    is_level = (
+        (is_one_sided & ~_is_like_a_rescaling(ground, rays, inward, unsaturated)).any()
+        | _falls_short(ground, rays, distances, curvatures, profiles)
+        | (plateau.any() & ~(rises & opposite_rises)[-1])
+        | (~rises.any() & ~units.steepness.any())
+    )
+    move = way_down(loss, ground, distances[0] * rays, count)
+    is_downhill = ground.point.gradient @ move < -ground.least_fall(move) / 2
+    return Findings(move.any(), is_downhill, is_level)
