@@ -36,6 +36,8 @@ _GRADIENT, _LOSS, _STEP_LIMIT, _SADDLE, _STALLED, _NOT_FINITE, _LEVEL, _UNRESOLV
 _DENSE = 1024
 # An optimizer whose state still changes gets this many steps to move the parameters again.
 _PATIENCE = 200
+# Each deferral of a verdict costs one more Hessian.
+_MAX_DEFERRALS = 2
 
 
 class Solution(NamedTuple):
@@ -86,11 +88,19 @@ class _Progress(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """A run after a test for a minimum. The next test is not before the step `next_test`."""
+    """A run after a test for a minimum.
+
+    Attributes:
+        next_test: The first step at which to test again.
+        next_point: Where to test at once, if the verdict is deferred.
+        deferrals: How many verdicts in a row had been deferred before this one.
+    """
 
     progress: _Progress
     verdict: jax.Array
     next_test: jax.Array
+    next_point: Point
+    deferrals: jax.Array
 
 
 def _as_real(leaves: list[jax.Array]) -> Flat:
@@ -114,11 +124,14 @@ def _can_go_on(progress: _Progress, max_steps: int) -> jax.Array:
     return progress.is_finite & (progress.steps < max_steps) & (progress.idle < _PATIENCE)
 
 
-def _spacing(flat: Flat, leaves: list[jax.Array]) -> jax.Array:
-    """About the gap from each real variable to the next number of the type it was given in."""
+def _point(progress: _Progress, flat: Flat) -> Point:
+    # The loss sees each leaf in the type that it was given in, which may have only 16 bits.
     given = jax.tree.leaves(leafwise(lambda _, x: x, trainable(flat.params), flat.params))
     epsilons = [float(jnp.finfo(jnp.result_type(leaf)).eps) for leaf in given]
-    return abs(_vector([eps * leaf for eps, leaf in zip(epsilons, leaves, strict=True)]))
+    spacing = _vector([eps * leaf for eps, leaf in zip(epsilons, progress.leaves, strict=True)])
+    position = _vector(progress.leaves)
+    value = progress.value.astype(position.dtype)
+    return Point(position, value, _vector(progress.grads), abs(spacing))
 
 
 def _hessian(loss: OfLeaves, real: Flat, is_dense: bool) -> Hessian:
@@ -146,7 +159,8 @@ def _status(end: _Progress, verdict: jax.Array, is_gradient_small: jax.Array) ->
 def _run(
     loss: OfLeaves, flat: Flat, optimizer: Any, max_steps: int, tolerance: Any, return_path: bool
 ) -> Solution:
-    origin, tree = _vector(flat.leaves), flat.structure.unflatten
+    real, tree = _as_real(flat.leaves), flat.structure.unflatten
+    origin = real.point
     eps, precision = float(jnp.finfo(flat.dtype).eps), precision_for(tolerance, origin)
     is_dense = flat.size <= _DENSE or getattr(optimizer, "name", None) == "newton"
 
@@ -158,6 +172,9 @@ def _run(
 
     def of_params(params: Tree) -> jax.Array:
         return loss(jax.tree.leaves(params))
+
+    def real_loss(parts: list[jax.Array]) -> jax.Array:
+        return loss(_as_given(real.tree(parts)))
 
     def gradient_at(params: Tree, inner_step: int) -> Tree:
         return tree(evaluate(jax.tree.leaves(params))[1])
@@ -199,32 +216,32 @@ def _run(
         )
 
     def run_then_judge(last: _Round) -> _Round:
-        progress = lax.while_loop(
-            lambda p: _can_go_on(p, max_steps) & ~(p.has_settled & (p.steps >= last.next_test)),
-            step,
-            last.progress,
-        )
-        real = _as_real(progress.leaves)
+        is_deferred = last.verdict == Verdict.DEFERRED
 
-        def real_loss(parts: list[jax.Array]) -> jax.Array:
-            return loss(_as_given(real.tree(parts)))
+        def goes_on(progress: _Progress) -> jax.Array:
+            is_due = progress.has_settled & (progress.steps >= last.next_test)
+            return _can_go_on(progress, max_steps) & ~is_due & ~is_deferred
 
-        value, spacing = progress.value.astype(real.dtype), _spacing(flat, progress.leaves)
-        verdict = judge(
+        progress = lax.while_loop(goes_on, step, last.progress)
+        point = optax.tree.where(is_deferred, last.next_point, _point(progress, flat))
+        deferrals = jnp.where(is_deferred, last.deferrals + 1, 0)
+        fall = (first_value - progress.value).astype(real.dtype)
+        verdict, next_point = judge(
             real.on_vector(real_loss),
-            Point(real.point, value, _vector(progress.grads), spacing),
-            _hessian(real_loss, real, is_dense),
-            Journey(progress.travel, first_value - value, ~_can_go_on(progress, max_steps)),
+            point,
+            _hessian(real_loss, real._replace(leaves=real.unravel(point.position)), is_dense),
+            Journey(progress.travel, fall, is_over=~_can_go_on(progress, max_steps)),
             tolerance,
+            may_defer=deferrals < _MAX_DEFERRALS,
         )
         # The test costs a Hessian, so after a failure it waits longer each time.
-        return _Round(progress, verdict, progress.steps + 1 + progress.steps // 8)
+        next_test = progress.steps + 1 + progress.steps // 8
+        return _Round(progress, verdict, next_test, next_point, deferrals)
 
     def needs_round(last: _Round) -> jax.Array:
-        is_untested = last.next_test == 0
-        return is_untested | (
-            (last.verdict != Verdict.MINIMUM) & _can_go_on(last.progress, max_steps)
-        )
+        is_undecided = (last.next_test == 0) | (last.verdict == Verdict.DEFERRED)
+        is_minimum = last.verdict == Verdict.MINIMUM
+        return is_undecided | (~is_minimum & _can_go_on(last.progress, max_steps))
 
     first_value, grads, is_finite = evaluate(flat.leaves)
     path = (
@@ -243,7 +260,8 @@ def _run(
         has_settled=is_small(grads),
         is_finite=is_finite,
     )
-    end, verdict, _ = lax.while_loop(needs_round, run_then_judge, _Round(start, zero, zero))
+    untested = _Round(start, zero, zero, _point(start, flat), zero)
+    end, verdict, *_ = lax.while_loop(needs_round, run_then_judge, untested)
     converged = (verdict == Verdict.MINIMUM) & end.is_finite
     status = _status(end, verdict, is_small(end.grads))
     if return_path:

@@ -20,7 +20,7 @@ from optgrad.second_order.factorization import epsilon
 from optgrad.second_order.local_model import Model, random_like
 from optgrad.second_order.neighbours import shortest_distances
 from optgrad.second_order.saturation import unsaturated_gradient
-from optgrad.second_order.valleys import GROWTH, Ground, way_down
+from optgrad.second_order.valleys import GROWTH, Ground, follow_valleys
 
 # Distances run from the variables' last digits to this many times their sizes.
 _FARTHEST = 64
@@ -35,12 +35,10 @@ class Findings(NamedTuple):
 
     Attributes:
         is_lower: Whether some point is lower, with no ridge in between.
-        is_downhill: Whether the gradient accounts for that, so that the point was not stationary.
         is_level: Whether the loss fails to rise somewhere that no symmetry accounts for.
     """
 
     is_lower: jax.Array
-    is_downhill: jax.Array
     is_level: jax.Array
 
 
@@ -50,36 +48,42 @@ class _Profiles(NamedTuple):
     Attributes:
         rises: The loss there, less the loss at the point.
         least_rises: The least that counts as a rise there.
+        least_falls: The least that counts as a fall.
     """
 
     rises: jax.Array
     least_rises: jax.Array
+    least_falls: jax.Array
 
     def rises_by(self, factor: float) -> jax.Array:
         """For each ray, whether it anywhere rises by that many times the least that counts."""
         return (self.rises > factor * self.least_rises).any(axis=1)
+
+    def falls_first(self) -> jax.Array:
+        """Whether some ray falls before it has risen."""
+        has_risen = jnp.cumsum(~(self.rises <= self.least_rises), axis=1) > 0
+        return ((self.rises < -self.least_falls) & ~has_risen).any()
 
 
 def _profiles(loss: OfVector, ground: Ground, rays: jax.Array, distances: jax.Array) -> _Profiles:
     def visit(number: jax.Array) -> _Profiles:
         move = distances.ravel()[number] * rays[number // distances.shape[1]]
         rise = loss(ground.point.position + move) - ground.point.value
-        return _Profiles(rise, ground.least_rise(move))
+        return _Profiles(rise, ground.least_rise(move), ground.least_fall(move))
 
-    rises, least_rises = lax.map(visit, jnp.arange(distances.size))
-    return _Profiles(rises.reshape(distances.shape), least_rises.reshape(distances.shape))
+    columns = lax.map(visit, jnp.arange(distances.size))
+    return _Profiles(*(column.reshape(distances.shape) for column in columns))
 
 
 def _plateau_direction(ground: Ground, unsaturated: jax.Array) -> jax.Array:
-    """Downhill or else outward, in the variables that the loss uses but hardly feels."""
+    """Along the variable that is likeliest to be on a plateau of its own, or zeros if none is."""
     point, units = ground.point, ground.units
-    own_rises = (units.steepness * units.sizes) ** 2
-    least_felt = ground.least_change + epsilon(own_rises) * own_rises.max()
     is_numb = (point.gradient == 0) & (units.steepness == 0)
-    is_saturated = is_numb & (abs(unsaturated) * units.sizes > least_felt)
-    is_fading = (own_rises <= _CLEARLY * least_felt) & ground.near.has_own_slope
-    sides = jnp.where(is_numb, jnp.where(point.position < 0, -1, 1), -jnp.sign(point.gradient))
-    return jnp.where(is_saturated | is_fading, sides * units.sizes, 0)
+    is_saturated = is_numb & (abs(unsaturated) * units.sizes > ground.least_change)
+    own_steps = abs(point.gradient) / units.steepness / units.steepness / units.sizes
+    suspicion = jnp.where(is_saturated, jnp.inf, jnp.where(ground.near.has_own_slope, own_steps, 0))
+    is_chosen = jnp.arange(len(suspicion)) == suspicion.argmax()
+    return jnp.where(is_chosen & (suspicion > 0), units.sizes, 0)
 
 
 def _is_like_a_rescaling(
@@ -115,15 +119,15 @@ def _falls_short(
 
 
 def search_flat_directions(loss: OfVector, ground: Ground, model: Model) -> Findings:
-    """Follow the model's directions, a random one, and one along any plateau, to both sides."""
+    """Follow the model's directions, a random one, the way out from 0, and any plateau."""
     position, units = ground.point.position, ground.units
     unsaturated = unsaturated_gradient(loss, position)
     anywhere = units.stretched(random_like(position) * units.sizes)
     plateau = _plateau_direction(ground, unsaturated)
-    directions = jnp.vstack([model.directions, anywhere, plateau])
+    directions = jnp.vstack([model.directions, anywhere, units.stretched(position), plateau])
     rays = jnp.vstack([directions, -directions])
-    # No curvature is known for the two directions that are not the model's.
-    curvatures = jnp.tile(jnp.pad(model.curvatures, (0, 2)), 2)
+    # No curvature is known for the three directions that are not the model's.
+    curvatures = jnp.tile(jnp.pad(model.curvatures, (0, 3)), 2)
 
     count = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
     distances = jnp.asarray(_FARTHEST / float(GROWTH) ** np.arange(count)[::-1], rays.dtype)
@@ -143,6 +147,8 @@ def search_flat_directions(loss: OfVector, ground: Ground, model: Model) -> Find
         | (plateau.any() & ~(rises & opposite_rises)[-1])
         | (~rises.any() & ~units.steepness.any())
     )
-    move = way_down(loss, ground, distances[0] * rays, count)
-    is_downhill = ground.point.gradient @ move < -ground.least_fall(move) / 2
-    return Findings(move.any(), is_downhill, is_level)
+    walk = follow_valleys(loss, ground, rays)
+    # The gradient shows a slope long after the loss has stopped showing its effect.
+    is_sloping = ground.near.slope_persists & (-ground.point.gradient @ rays[0] > ground.negligible)
+    is_level |= is_sloping & walk.first_is_open & ~walk.is_lower
+    return Findings(walk.is_lower | profiles.falls_first(), is_level)

@@ -131,8 +131,11 @@ class Model(NamedTuple):
 
 
 def random_like(point: jax.Array) -> jax.Array:
+    """A fixed vector in which every variable has a fair part, and no two have the same."""
     # NumPy's numbers take no time to compile.
-    return jnp.asarray(np.random.default_rng(0).standard_normal(point.size), point.dtype)
+    rng = np.random.default_rng(0)
+    entries = rng.choice([-1, 1], point.size) * rng.uniform(0.5, 1, point.size)
+    return jnp.asarray(entries, point.dtype)
 
 
 def _normalized(vector: jax.Array) -> jax.Array:

@@ -13,7 +13,8 @@ from optgrad.second_order.local_model import Model, Units
 
 # A change in the loss counts once it is this many times the rounding that was measured.
 MARGIN = 8
-_ROUNDING_SAMPLES = 3
+# The rows of the trials. Those before these two change only the variables' last digits.
+_DOWNHILL, _STEP = 3, 4
 # The model is checked along this many of its directions, so many Newton steps to either side.
 _CHECKED_DIRECTIONS, _CHECKED_STEPS = 3, 8
 
@@ -27,85 +28,139 @@ class Point(NamedTuple):
     spacing: jax.Array
 
 
+class Rounding(NamedTuple):
+    """Changes in the loss up to these sizes may be rounding.
+
+    Attributes:
+        arithmetic: From the loss's own arithmetic, as measured over the variables' last digits.
+        farther_out: The same, as measured over somewhat longer moves as well.
+        variables: From rounding the variables.
+        was_seen: Whether the measurements showed any, or only the loss's last digit is known of.
+    """
+
+    arithmetic: jax.Array
+    farther_out: jax.Array
+    variables: jax.Array
+    was_seen: jax.Array
+
+
 class Neighbours(NamedTuple):
     """What the points beside a point show.
 
     Attributes:
-        rounding: A change in the loss up to this large may be rounding in its arithmetic.
-        graininess: A change up to this large may come from rounding the variables.
+        after_step: The point that the Newton step leads to.
         still_to_fall: About the most that the loss can fall, if the point is beside a minimum.
         next_is_lower: Whether the loss falls a few last digits downhill.
+        step_succeeds: Whether the Newton step removes nearly all of the slope along it.
+        slope_persists: Whether it leaves much of that slope, which is more than rounding.
         has_own_slope: For each variable, whether it has a slope that only moving it can remove.
         confirms_model: Whether the slopes turn upward on all sides, as steeply as predicted.
     """
 
-    rounding: jax.Array
-    graininess: jax.Array
+    rounding: Rounding
+    after_step: Point
     still_to_fall: jax.Array
     next_is_lower: jax.Array
+    step_succeeds: jax.Array
+    slope_persists: jax.Array
     has_own_slope: jax.Array
     confirms_model: jax.Array
 
 
+class _Trials(NamedTuple):
+    """Moves from a point, a row for each, with the rise in the loss and the gradient they reach."""
+
+    moves: jax.Array
+    rises: jax.Array
+    gradients: jax.Array
+    slopes_before: jax.Array
+    slopes_after: jax.Array
+
+
 def shortest_distances(point: Point, units: Units, directions: jax.Array) -> jax.Array:
     """How far to go along each direction for rounding not to hide the loss's shape."""
-    last_digits = MARGIN * point.spacing
-    half_the_digits = MARGIN * epsilon(point.position) ** 0.5 * jnp.minimum(units.sizes, 1)
-    reach = (abs(directions) / jnp.maximum(last_digits, half_the_digits)).max(axis=1)
+    reach = (abs(directions) / _short_move(point, units)).max(axis=1)
     return 1 / jnp.where(reach > 0, reach, 1)
+
+
+def _short_move(point: Point, units: Units) -> jax.Array:
+    half_the_digits = epsilon(point.position) ** 0.5 * jnp.minimum(units.sizes, 1)
+    return MARGIN * jnp.maximum(point.spacing, half_the_digits)
+
+
+def _try_moves(loss: OfVector, point: Point, moves: jax.Array) -> _Trials:
+    positions = point.position + moves
+    values, gradients = lax.map(jax.value_and_grad(loss), positions)
+    moves = positions - point.position
+    slopes = moves @ point.gradient, jnp.sum(moves * gradients, axis=1)
+    return _Trials(moves, values - point.value, gradients, *slopes)
+
+
+def _measure_rounding(point: Point, units: Units, trials: _Trials) -> Rounding:
+    # Over a short move, the loss changes by something between the slopes at the move's two ends.
+    # Whatever lies outside that range is rounding.
+    least = jnp.minimum(trials.slopes_before, trials.slopes_after)
+    most = jnp.maximum(trials.slopes_before, trials.slopes_after)
+    unexplained = abs(trials.rises - jnp.clip(trials.rises, least, most))
+    is_short = (abs(trials.moves) <= 2 * _short_move(point, units)).all(axis=1)
+    unexplained = jnp.where(is_short & jnp.isfinite(unexplained), unexplained, 0)
+    last_digit = epsilon(point.position) * abs(point.value)
+    # The Newton step counts, since a difference of large terms can ignore the last digits.
+    return Rounding(
+        arithmetic=MARGIN * (unexplained[: _STEP + 1].max() + last_digit),
+        farther_out=MARGIN * (unexplained.max() + last_digit),
+        variables=MARGIN * jnp.sum((units.steepness * point.spacing) ** 2),
+        was_seen=unexplained.max() > last_digit / 4,
+    )
 
 
 def visit_neighbours(loss: OfVector, point: Point, units: Units, model: Model) -> Neighbours:
     """Evaluate the loss and its gradient at about a dozen nearby points."""
     eps, size = epsilon(point.position), point.position.size
-    patterns = np.cos(np.outer(np.arange(1, _ROUNDING_SAMPLES + 1), np.arange(1, size + 1)))
+    patterns = np.cos(np.outer(np.arange(1, _DOWNHILL + 1), np.arange(1, size + 1)))
     last_digits = 2 * point.spacing * jnp.asarray(patterns, point.position.dtype)
-    downhill = -4 * point.spacing * jnp.sign(point.gradient)
+    downhill = -2 * point.spacing * jnp.sign(point.gradient)
     directions = model.directions[:_CHECKED_DIRECTIONS]
     curvatures = model.curvatures[:_CHECKED_DIRECTIONS]
-    slopes = directions @ point.gradient
-    distances = jnp.fmax(
-        _CHECKED_STEPS * abs(slopes) / curvatures, shortest_distances(point, units, directions)
-    )
+    past_the_minimum = _CHECKED_STEPS * abs(directions @ point.gradient) / curvatures
+    distances = jnp.fmax(past_the_minimum, shortest_distances(point, units, directions))
     outward = distances[:, None] * directions
-    trials = point.position + jnp.vstack([last_digits, downhill, model.step, outward, -outward])
     # One loop for all of them, so that the gradient is compiled once.
-    values, gradients = lax.map(jax.value_and_grad(loss), trials)
-    moves, changes = trials - point.position, values - point.value
-    # The slope along each move, at its two ends.
-    before, after = moves @ point.gradient, jnp.sum(moves * gradients, axis=1)
-    at_downhill, at_step, first_check = range(_ROUNDING_SAMPLES, _ROUNDING_SAMPLES + 3)
+    moves = jnp.vstack([last_digits, downhill, model.step, outward, -outward])
+    trials = _try_moves(loss, point, moves)
+    rounding = _measure_rounding(point, units, trials)
 
-    # Over a short move, the loss changes by something between those two. The rest is rounding.
-    unexplained = abs(changes - jnp.clip(changes, *jnp.sort(jnp.stack([before, after]), axis=0)))
-    # A loss that is a difference of large terms can ignore the variables' last digits. Its
-    # rounding then shows over the Newton step, if that is short.
-    is_step_short = (abs(model.step) <= 4 * eps**0.5 * jnp.minimum(units.sizes, 1)).all()
-    is_sample = np.arange(len(trials)) < at_step + is_step_short
-    measured = unexplained.max(where=is_sample & jnp.isfinite(unexplained), initial=0)
-    rounding = MARGIN * (measured + eps * abs(point.value))
-    graininess = MARGIN * jnp.sum((units.steepness * point.spacing) ** 2)
+    predicted_turns = jnp.tile(curvatures * distances**2, 2)
+    turns = (trials.slopes_after - trials.slopes_before)[_STEP + 1 :]
+    is_as_predicted = (abs(turns - predicted_turns) < predicted_turns / 4).reshape(2, -1).all(axis=0)
+    # A curvature as small as the shift says that the Newton step is too short along it.
+    shift_along = model.shift * jnp.sum((units.scale * directions) ** 2, axis=1)
+    is_confirmed = is_as_predicted & (curvatures > MARGIN * shift_along)
+
+    # What is left of the slope along the step: over the last digits, and at the step's end.
+    beside = trials.gradients[: _STEP + 1]
+    shares_left = beside @ directions[0] / (point.gradient @ directions[0])
+    is_real = (abs(shares_left[:_STEP] - 1) < 1 / 4).all()
+    # A variable's slope is not its own if it is rounding, or if it goes when the others move.
+    is_kept = abs(beside - point.gradient) < 3 / 4 * abs(point.gradient)
+    has_moved = abs(model.step) > eps**0.25 * units.sizes
 
     # At a minimum like that of x⁴, the step stops short. The slope at its end shows by how much.
     # The share of the gain is for what a step misses in a curved valley.
-    beyond_step = 2 * abs(after[at_step]) + model.gain / 16
-    still_to_fall = jnp.fmin(jnp.fmax(-changes[at_step], 0) + beyond_step, 3 * model.gain)
-
-    predicted_turns = jnp.tile(curvatures * distances**2, 2)
-    turns = (after - before)[first_check:]
-    is_as_predicted = abs(turns - predicted_turns) < predicted_turns / 4
-    # A curvature as small as the shift says that the Newton step is too short along it.
-    shift_along = model.shift * jnp.sum((units.scale * directions) ** 2, axis=1)
-    is_confirmed = is_as_predicted.reshape(2, -1).all(axis=0) & (curvatures > MARGIN * shift_along)
-
-    # A slope is not the variable's own if it is rounding, or if it goes when the others move.
-    is_kept = abs(gradients[:first_check] - point.gradient) < 0.75 * abs(point.gradient)
-    has_moved = abs(model.step) > eps**0.25 * units.sizes
+    beyond_step = 2 * abs(trials.slopes_after[_STEP]) + model.gain / 16
+    still_to_fall = jnp.fmin(jnp.fmax(-trials.rises[_STEP], 0) + beyond_step, 3 * model.gain)
+    step_is_safe = trials.rises[_STEP] <= rounding.arithmetic
     return Neighbours(
         rounding,
-        graininess,
-        still_to_fall,
-        next_is_lower=changes[at_downhill] < -rounding,
-        has_own_slope=is_kept[:at_step].all(axis=0) & (is_kept[at_step] | has_moved),
+        after_step=point._replace(
+            position=point.position + model.step,
+            value=point.value + trials.rises[_STEP],
+            gradient=beside[_STEP],
+        ),
+        still_to_fall=still_to_fall,
+        next_is_lower=trials.rises[_DOWNHILL] < -rounding.arithmetic,
+        step_succeeds=step_is_safe & (abs(shares_left[_STEP]) < 1 / 4),
+        slope_persists=is_real & (shares_left[_STEP] >= 1 / 4),
+        has_own_slope=is_kept[:_STEP].all(axis=0) & (is_kept[_STEP] | has_moved),
         confirms_model=(is_confirmed | ~directions.any(axis=1)).all(),
     )

@@ -35,6 +35,8 @@ class Verdict(enum.IntEnum):
     NOT_STATIONARY = enum.auto()
     LEVEL = enum.auto()
     UNRESOLVED = enum.auto()
+    # To be decided one Newton step further on, where the steep directions hide less of the rest.
+    DEFERRED = enum.auto()
 
 
 class Journey(NamedTuple):
@@ -58,9 +60,17 @@ def precision_for(tolerance: Any, array: jax.Array) -> Any:
 
 
 def judge(
-    loss: OfVector, point: Point, hessian: Hessian, journey: Journey, tolerance: Any
-) -> jax.Array:
-    """The number of the point's `Verdict`. `tolerance` is 0 to allow only for rounding."""
+    loss: OfVector,
+    point: Point,
+    hessian: Hessian,
+    journey: Journey,
+    tolerance: Any,
+    may_defer: jax.Array,
+) -> tuple[jax.Array, Point]:
+    """The number of the point's `Verdict`, and the point to judge next if that is deferred.
+
+    `tolerance` is 0 to allow only for rounding.
+    """
     half_precision = epsilon(point.position) ** 0.5
     fall = jnp.maximum(journey.fall, 0)
     units = Units.of(point.position, hessian.steepness, journey.travel, fall)
@@ -79,32 +89,39 @@ def judge(
     near = visit_neighbours(loss, point, units, model)
 
     share = jnp.where(near.confirms_model, tolerance, jnp.minimum(tolerance, _UNCONFIRMED_GAIN))
-    has_little_to_gain = model.gain <= near.rounding + share * jnp.minimum(fall, abs(point.value))
+    has_little_to_gain = model.gain <= near.rounding.arithmetic + share * jnp.minimum(fall, abs(point.value))
     # A loss that heads for 0 always has all of itself to gain. Then the rest of the way must be a
     # small share of the way so far. The cap of 1 keeps a very bad start from excusing a bad end.
     precision = precision_for(tolerance, point.position)
     has_arrived = (abs(model.step) <= precision * journey.travel + point.spacing).all()
     has_arrived &= model.gain <= precision * jnp.minimum(fall, 1)
-    is_at_last_digit = journey.is_over & (model.gain <= near.graininess) & ~near.next_is_lower
+    is_at_last_digit = journey.is_over & (model.gain <= near.rounding.variables) & ~near.next_is_lower
     is_near = has_little_to_gain | has_arrived | is_at_last_digit
 
     def search(position: jax.Array) -> Findings:
         # A loss that heads for 0 can always fall further, by amounts that no one could want.
         negligible = (MARGIN * epsilon(position)) ** 2 * jnp.minimum(fall, 1)
-        ground = Ground(point._replace(position=position), units, near, negligible)
+        ground = Ground(point._replace(position=position), units, near, model.gain, negligible)
         return search_flat_directions(loss, ground, model)
 
     is_open = is_stationary & model.is_solved & is_near & ~near.confirms_model
-    no = jnp.asarray(False)
-    found = only_if(is_open, search, point.position, Findings(no, no, no))
+    is_deferred, no = is_open & may_defer & near.step_succeeds, jnp.asarray(False)
+    found = only_if(is_open & ~is_deferred, search, point.position, Findings(no, no))
+    # Flat directions are judged by the loss's values. That takes some digits, unless it is all but 0.
+    has_few_digits = near.rounding.arithmetic > _UNCONFIRMED_GAIN * abs(point.value)
+    is_all_but_zero = abs(point.value) <= jnp.clip(MARGIN * near.rounding.arithmetic, precision, precision * jnp.maximum(fall, 1))
+    has_few_digits &= ~is_all_but_zero
     verdicts = [
         (~is_stationary, Verdict.NOT_STATIONARY),
         (model.shift > max_shift, Verdict.SADDLE),
         (~model.is_solved, Verdict.UNRESOLVED),
         (~is_near, Verdict.NOT_STATIONARY),
+        (is_deferred, Verdict.DEFERRED),
         (found.is_level, Verdict.LEVEL),
-        (found.is_downhill, Verdict.NOT_STATIONARY),
+        (found.is_lower & near.slope_persists, Verdict.NOT_STATIONARY),
         (found.is_lower, Verdict.SADDLE),
+        (is_open & has_few_digits, Verdict.UNRESOLVED),
     ]
     holds, numbers = zip(*verdicts, strict=True)
-    return jnp.select(holds, [jnp.int32(number) for number in numbers], jnp.int32(Verdict.MINIMUM))
+    verdict = jnp.select(holds, list(map(jnp.int32, numbers)), jnp.int32(Verdict.MINIMUM))
+    return verdict, near.after_step

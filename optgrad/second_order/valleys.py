@@ -4,6 +4,7 @@
 So each step outward is followed by a descent to the side, as in a profile likelihood.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,11 @@ from optgrad.second_order.neighbours import MARGIN, Neighbours, Point
 
 # Each distance from the point is this many times the last.
 GROWTH = 4
+# Valleys are followed to this share of the variables' sizes. Longer strides would cross ridges.
+_FARTHEST = 0.5
 _MAX_DESCENT_STEPS = 40
+_CAUTION = 64
+_MAX_ORDER = 7
 # A descent ends when a step would gain less than this share of the least fall that counts.
 _USEFUL_GAIN = 2**-8
 
@@ -26,32 +31,47 @@ class Ground(NamedTuple):
     """A point, and how far the loss must be from its value there to count as changed.
 
     Attributes:
+        gain: The fall that the Newton step should bring.
         negligible: A change that is too small to matter, even where rounding lets it be seen.
     """
 
     point: Point
     units: Units
     near: Neighbours
+    gain: jax.Array
     negligible: jax.Array
 
     @property
     def least_change(self) -> jax.Array:
-        near = self.near
-        return near.rounding + near.graininess + near.still_to_fall + self.negligible
+        return self._rounding + self.near.still_to_fall + self.negligible
+
+    @property
+    def _rounding(self) -> jax.Array:
+        return self.near.rounding.farther_out + self.near.rounding.variables
 
     def least_rise(self, move: jax.Array) -> jax.Array:
         return self._least_change_after(move) + self._rounding_in_curvature(move)
 
     def least_fall(self, move: jax.Array) -> jax.Array:
+        return self._least_change_after(move) + self._rounding_over(move)
+
+    def is_lower(self, move: jax.Array, rise: jax.Array) -> jax.Array:
+        """Whether the loss has really fallen over a move."""
+        # A fall that the gradient foretold is no accident of rounding, and needs less margin.
+        is_foretold = self.point.gradient @ move < rise / 2
+        least = self._rounding / 4 + 2 * self.gain + self.negligible + self._rounding_over(move)
+        return (rise < -self.least_fall(move)) | (is_foretold & (rise < -least))
+
+    def _rounding_over(self, move: jax.Array) -> jax.Array:
         # A quadratic form rounds as badly as its Hessian, but a sum of squares far less. So the
         # rounding that was measured at the point, scaled up, may give a tighter bound.
         growth = self._squared_length(move) / self._squared_length(self.point.position)
-        measured = (self.near.rounding + self.near.graininess) * growth
-        return self._least_change_after(move) + jnp.fmin(measured, self._rounding_in_curvature(move))
+        measured = jnp.where(self.near.rounding.was_seen, self._rounding * growth, jnp.inf)
+        return jnp.fmin(measured, self._rounding_in_curvature(move))
 
     def _least_change_after(self, move: jax.Array) -> jax.Array:
         # Larger variables bring more rounding, even along a direction with no curvature.
-        return self.least_change + self.near.rounding * self.units.distance(move) ** 2
+        return self.least_change + self.near.rounding.farther_out * self.units.distance(move) ** 2
 
     def _rounding_in_curvature(self, move: jax.Array) -> jax.Array:
         return MARGIN * epsilon(move) * self._squared_length(move)
@@ -77,11 +97,11 @@ class _Descent(NamedTuple):
     steps_left: jax.Array
 
 
-def _descend(loss: OfVector, ground: Ground, start: jax.Array) -> _Descent:
-    """Go down from the end of a move and square to it, at Barzilai and Borwein's rates."""
+def _descend(loss: OfVector, ground: Ground, start: jax.Array, normal: jax.Array) -> _Descent:
+    """Go down from the end of a move, square to `normal`, at Barzilai and Borwein's rates."""
     point, units = ground.point, ground.units
     distance = units.distance(start)
-    normal = start / distance / units.sizes**2
+    normal = normal / abs(normal).max()
 
     def advance(last: _Descent) -> _Descent:
         move = last.move + last.step
@@ -90,14 +110,14 @@ def _descend(loss: OfVector, ground: Ground, start: jax.Array) -> _Descent:
         best_move = jnp.where(rise < last.best_rise, move, last.best_move)
         best_rise, least_fall = jnp.fmin(rise, last.best_rise), ground.least_fall(best_move)
 
-        # A variable with no curvature of its own gets the mean curvature on the way here.
+        # A variable with no curvature of its own is held back, so that the others settle first.
         mean_curvature = (abs(best_rise) + least_fall) / (distance * units.sizes) ** 2
-        weights = units.steepness**2 + mean_curvature
+        weights = units.steepness**2 + _CAUTION * mean_curvature
         turn = last.step @ (gradient - last.gradient)
         rate = jnp.where(turn > 0, (weights * last.step) @ last.step / turn, 2 * last.rate)
         step = -rate * gradient / weights
         step -= normal / weights * (normal @ step) / (normal @ (normal / weights))
-        step *= jnp.fmin(1, distance / units.distance(step))
+        step *= jnp.fmin(1, distance / 2 / units.distance(step))
 
         goes_on = (-gradient @ step > _USEFUL_GAIN * least_fall) & (best_rise >= -least_fall)
         steps_left = jnp.where(goes_on, last.steps_left - 1, 0)
@@ -109,36 +129,58 @@ def _descend(loss: OfVector, ground: Ground, start: jax.Array) -> _Descent:
     return end
 
 
-class _Walk(NamedTuple):
-    """Which valley is being followed, how many steps out, and the move to its floor there."""
+class Walk(NamedTuple):
+    """How far the valleys have been followed.
+
+    Attributes:
+        valley: The number of the one in hand, which has been followed for `strides` to `move`.
+        is_lower: Whether the loss is lower there than at the point.
+        first_is_open: Whether the first valley's floor never rose.
+    """
 
     valley: jax.Array
-    steps: jax.Array
+    strides: jax.Array
     move: jax.Array
     is_lower: jax.Array
+    first_is_open: jax.Array
 
 
-def way_down(loss: OfVector, ground: Ground, first_moves: jax.Array, max_steps: int) -> jax.Array:
-    """A move to a lower point, or zeros. Each row of `first_moves` starts along one valley.
+def follow_valleys(loss: OfVector, ground: Ground, rays: jax.Array) -> Walk:
+    """Follow the valley that starts along each ray, until one leads lower. The first is downhill.
 
     A valley is given up once its floor rises. What lies beyond a ridge is another minimum, and no
     objection to this one.
     """
+    max_strides = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
+    first_distance = _FARTHEST / GROWTH ** (max_strides - 1)
 
-    def step_out(last: _Walk) -> _Walk:
-        start = jnp.where(last.steps == 0, first_moves[last.valley], GROWTH * last.move)
-        floor = _descend(loss, ground, start)
-        is_open = floor.best_rise <= ground.least_rise(floor.best_move)
-        is_open &= start.any() & (last.steps + 1 < max_steps)
-        return _Walk(
-            jnp.where(is_open, last.valley, last.valley + 1),
-            jnp.where(is_open, last.steps + 1, 0),
+    def stride(last: Walk) -> Walk:
+        is_first = last.valley == 0
+        start = jnp.where(last.strides == 0, first_distance * rays[last.valley], GROWTH * last.move)
+        # Square to the gradient, a descent cannot trade its way downhill for one along a symmetry.
+        normal = jnp.where(is_first, ground.point.gradient, start / ground.units.sizes**2)
+        floor = _descend(loss, ground, start, normal)
+        is_open = start.any() & (floor.best_rise <= ground.least_rise(floor.best_move))
+        # No smooth floor drops so suddenly within one stride. A long one has crossed a ridge.
+        has_crossed = floor.best_rise < -(GROWTH**_MAX_ORDER) * ground.least_fall(floor.best_move)
+        has_crossed &= ground.units.distance(start) > _FARTHEST / 8
+        is_open &= ~has_crossed
+        is_near = ground.units.distance(floor.best_move) < _FARTHEST / 2
+        # The valley that leads downhill gets one stride more, to show a slow fall.
+        goes_on = is_open & (last.strides + 1 < max_strides + is_first)
+        goes_on &= is_near | (is_first & (ground.units.distance(start) < 2 * _FARTHEST))
+        return Walk(
+            jnp.where(goes_on, last.valley, last.valley + 1),
+            jnp.where(goes_on, last.strides + 1, 0),
             floor.best_move,
-            floor.best_rise < -ground.least_fall(floor.best_move),
+            is_open & ground.is_lower(floor.best_move, floor.best_rise),
+            jnp.where(is_first & (last.strides < max_strides), is_open, last.first_is_open),
         )
 
-    start = _Walk(jnp.int32(0), jnp.int32(0), jnp.zeros_like(first_moves[0]), jnp.asarray(False))
-    end = lax.while_loop(
-        lambda last: (last.valley < len(first_moves)) & ~last.is_lower, step_out, start
+    zero, no = jnp.int32(0), jnp.asarray(False)
+    end: Walk = lax.while_loop(
+        lambda last: (last.valley < len(rays)) & ~last.is_lower,
+        stride,
+        Walk(zero, zero, jnp.zeros_like(rays[0]), no, no),
     )
-    return jnp.where(end.is_lower, end.move, 0)
+    return end
