@@ -225,7 +225,7 @@ def _run(
         progress = lax.while_loop(goes_on, step, last.progress)
         point = optax.tree.where(is_deferred, last.next_point, _point(progress, flat))
         deferrals = jnp.where(is_deferred, last.deferrals + 1, 0)
-        fall = (first_value - progress.value).astype(real.dtype)
+        fall = jnp.maximum(first_value - progress.value, 0).astype(real.dtype)
         verdict, next_point = judge(
             real.on_vector(real_loss),
             point,

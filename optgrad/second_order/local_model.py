@@ -82,13 +82,13 @@ class Units(NamedTuple):
 
     @classmethod
     def of(
-        cls, position: jax.Array, steepness: jax.Array, travel: jax.Array, fall: jax.Array
+        cls, position: jax.Array, steepness: jax.Array, travel: jax.Array, loss_unit: jax.Array
     ) -> "Units":
         """How far the variables and the loss have come sets the scale for any that head for 0."""
         sizes = abs(position) + jnp.minimum(travel, 1)
         sizes = jnp.where(sizes > 0, sizes, 1)
         steepest = (steepness * jnp.minimum(abs(position), 1)).max()
-        steepest = jnp.maximum(steepest, jnp.sqrt(jnp.minimum(fall, 1)))
+        steepest = jnp.maximum(steepest, jnp.sqrt(loss_unit))
         # At a minimum such as that of (ab)², a variable's curvature vanishes together with the
         # gradient. Scaled up to 1, what is left of it would look like a saddle.
         floor = epsilon(sizes) ** 0.25 * steepest / jnp.maximum(sizes, 1)

@@ -21,8 +21,10 @@ GROWTH = 4
 # Valleys are followed to this share of the variables' sizes. Longer strides would cross ridges.
 _FARTHEST = 0.5
 _MAX_DESCENT_STEPS = 40
+# How far a descent holds back the flat variables at first, as a multiple of their curvature.
 _CAUTION = 64
-_MAX_ORDER = 7
+# The highest power of the distance at which a floor is expected to fall, over a long stride.
+_MAX_ORDER = 6
 # A descent ends when a step would gain less than this share of the least fall that counts.
 _USEFUL_GAIN = 2**-8
 
@@ -135,7 +137,7 @@ class Walk(NamedTuple):
     Attributes:
         valley: The number of the one in hand, which has been followed for `strides` to `move`.
         is_lower: Whether the loss is lower there than at the point.
-        first_is_open: Whether the first valley's floor never rose.
+        first_is_open: Whether the first valley's floor stayed down for as far as the others go.
     """
 
     valley: jax.Array
@@ -151,30 +153,32 @@ def follow_valleys(loss: OfVector, ground: Ground, rays: jax.Array) -> Walk:
     A valley is given up once its floor rises. What lies beyond a ridge is another minimum, and no
     objection to this one.
     """
-    max_strides = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
-    first_distance = _FARTHEST / GROWTH ** (max_strides - 1)
+    strides_to_farthest = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
+    first_distance = _FARTHEST / GROWTH ** (strides_to_farthest - 1)
 
     def stride(last: Walk) -> Walk:
-        is_first = last.valley == 0
-        start = jnp.where(last.strides == 0, first_distance * rays[last.valley], GROWTH * last.move)
+        is_first, units = last.valley == 0, ground.units
+        # The valley that leads downhill is followed farther, to show a slow fall.
+        farthest = jnp.where(is_first, GROWTH * _FARTHEST, _FARTHEST)
+        ahead = jnp.where(last.strides == 0, first_distance * rays[last.valley], GROWTH * last.move)
+        distance = units.distance(ahead)
+        start = ahead * jnp.minimum(1, farthest / distance)
         # Square to the gradient, a descent cannot trade its way downhill for one along a symmetry.
-        normal = jnp.where(is_first, ground.point.gradient, start / ground.units.sizes**2)
+        normal = jnp.where(is_first, ground.point.gradient, start / units.sizes**2)
         floor = _descend(loss, ground, start, normal)
-        is_open = start.any() & (floor.best_rise <= ground.least_rise(floor.best_move))
+        move, rise = floor.best_move, floor.best_rise
+
         # No smooth floor drops so suddenly within one stride. A long one has crossed a ridge.
-        has_crossed = floor.best_rise < -(GROWTH**_MAX_ORDER) * ground.least_fall(floor.best_move)
-        has_crossed &= ground.units.distance(start) > _FARTHEST / 8
-        is_open &= ~has_crossed
-        is_near = ground.units.distance(floor.best_move) < _FARTHEST / 2
-        # The valley that leads downhill gets one stride more, to show a slow fall.
-        goes_on = is_open & (last.strides + 1 < max_strides + is_first)
-        goes_on &= is_near | (is_first & (ground.units.distance(start) < 2 * _FARTHEST))
+        is_sudden = rise < -(GROWTH**_MAX_ORDER) * ground.least_fall(move)
+        has_crossed = is_sudden & (distance > _FARTHEST / 2)
+        is_open = start.any() & (rise <= ground.least_rise(move)) & ~has_crossed
+        goes_on = is_open & (distance < farthest) & (last.strides <= strides_to_farthest)
         return Walk(
             jnp.where(goes_on, last.valley, last.valley + 1),
             jnp.where(goes_on, last.strides + 1, 0),
-            floor.best_move,
-            is_open & ground.is_lower(floor.best_move, floor.best_rise),
-            jnp.where(is_first & (last.strides < max_strides), is_open, last.first_is_open),
+            move,
+            is_open & ground.is_lower(move, rise),
+            jnp.where(is_first & (distance < 2 * _FARTHEST), is_open, last.first_is_open),
         )
 
     zero, no = jnp.int32(0), jnp.asarray(False)
