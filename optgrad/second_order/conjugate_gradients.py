@@ -54,9 +54,6 @@ def solve_shifted(
     Returns:
         x, the shift that was reached, and whether the residual is small enough.
     """
-    # Squares of a gradient on a plateau would underflow.
-    magnitude = abs(target).max()
-    target = target / jnp.where(magnitude > 0, magnitude, 1)
     enough = accuracy**2 * (target @ target)
     zeros = jnp.zeros_like(target)
     start = _Iterate(zeros, target, zeros, jnp.ones((), target.dtype))
@@ -84,4 +81,4 @@ def solve_shifted(
         return is_unsolved & (shift.size <= max_shift) & (products < _MAX_PRODUCTS)
 
     end, shift, _ = lax.while_loop(goes_on, advance, (start, shift, 0))
-    return magnitude * end.solution, shift, end.residual @ end.residual <= enough
+    return end.solution, shift, end.residual @ end.residual <= enough

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optgrad.second_order import custom_rules
 from optgrad.second_order.derivatives import (
+    Mode,
     OfVector,
+    allows,
     at_full_precision,
     exact_mode,
     hessian_product,
@@ -62,7 +65,9 @@ def curvature(
     loss = flat.function(fn, *args)
 
     def measure() -> Curvature:
-        hessian = of_leaves(loss, flat, exact_mode(flat.on_vector(loss), flat.point), symmetrize=True)
+        hessian = of_leaves(
+            loss, flat, exact_mode(flat.on_vector(loss), flat.point), symmetrize=True
+        )
         values = eigh(hessian)[0]
         # Scaling keeps the signs, and tells a small eigenvalue from a rounded zero.
         signs = eigh(scaled(hessian, natural_scale(hessian)))[0]
@@ -102,6 +107,19 @@ def _lanczos(product: OfVector, start: jax.Array, iterations: int) -> jax.Array:
     return jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
 
 
+def _symmetric_product(loss: OfVector, point: jax.Array) -> OfVector:
+    """Multiplies by the Hessian, or by its symmetric part if a custom derivative may skew it."""
+    mode = exact_mode(loss, point)
+    product = hessian_product(loss, point, mode)
+    may_be_skewed = mode is Mode.FORWARD and not custom_rules.are_regular(
+        jax.make_jaxpr(loss)(point)
+    )
+    if not (may_be_skewed and allows(loss, point, Mode.REVERSE)):
+        return product
+    transposed = hessian_product(loss, point, Mode.REVERSE)
+    return lambda vector: (product(vector) + transposed(vector)) / 2
+
+
 def sharpness(fn: Callable[..., Any], params: Tree, *args: Any, iterations: int = 40) -> jax.Array:
     """The largest eigenvalue of the Hessian of `fn(params, *args)`, without forming the matrix.
 
@@ -116,7 +134,7 @@ def sharpness(fn: Callable[..., Any], params: Tree, *args: Any, iterations: int 
     loss = flat.on_vector(flat.function(fn, *args))
 
     def measure() -> jax.Array:
-        product = hessian_product(loss, flat.point, exact_mode(loss, flat.point))
+        product = _symmetric_product(loss, flat.point)
         start = jax.random.normal(jax.random.key(0), (flat.size,), flat.dtype)
         return jnp.linalg.eigvalsh(_lanczos(product, start, iterations))[-1]
 

@@ -15,11 +15,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 
 from optgrad import jaxprs
 
-# JAX's own rules for functions of several numbers. Each is the true derivative of its function.
-_TRUE_RULES = {
-    *("_softmax_jvp", "_logaddexp_jvp", "_logaddexp2_jvp", "_xlogy_jvp", "_xlog1py_jvp"),
-    *("_slogdet_jvp", "_det_jvp"),
-}
+# The folders of JAX's mathematical functions, whose rules are their true derivatives. Rules that
+# JAX defines elsewhere, as for `defjvps` or `custom_root`, only wrap a user's code.
+_LIBRARIES = {"lax", "nn", "numpy", "ops", "scipy"}
 # Calls that hold their derivative as a Python function, which there is no equation to read for.
 _OPAQUE = {"custom_vjp_call", "call_hi_primitive", "linear_call", "custom_transpose_call"}
 
@@ -36,9 +34,8 @@ def _dependents(jaxpr: Jaxpr, sources: Collection[Any]) -> Iterator[tuple[JaxprE
 
 
 def _is_jaxs_own(eqn: JaxprEqn) -> bool:
-    rule = eqn.params["jvp_jaxpr_fun"].debug_info
-    is_in_jax = Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent)
-    return is_in_jax and rule.func_name in _TRUE_RULES
+    source = Path(eqn.params["jvp_jaxpr_fun"].debug_info.func_filename or "")
+    return source.is_relative_to(Path(jax.__file__).parent) and source.parent.name in _LIBRARIES
 
 
 def _opening_calls(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
@@ -83,11 +80,24 @@ def _is_elementwise_rule(eqn: JaxprEqn, position: int) -> bool:
     # Unless it has the rule's own slope, as when the rule calls the function, symmetry is lost.
     through_value = _traced_values(lambda *xs: rule_derivative(*xs)[0], avals)
     second = _traced_values(lambda *xs: rule_derivative(*xs)[1], avals)
-    return _identity(first) == _identity(through_value) and all(
-        step.primitive.name in jaxprs.ELEMENTWISE
-        for jaxpr in (first, second)
-        for step, _ in _dependents(jaxpr, jaxpr.invars[:2])
-    )
+    is_consistent = _identity(first) == _identity(through_value)
+    return is_consistent and _is_elementwise(first) and _is_elementwise(second)
+
+
+def _is_elementwise(jaxpr: Jaxpr) -> bool:
+    """Whether each entry of the results reads only that entry of the first two arguments."""
+    sources = jaxpr.invars[:2]
+    unmoved = tuple(range(sources[0].aval.ndim))
+    # Under `vmap` a rule may move its axes about, and then back.
+    axis_orders = dict.fromkeys(map(id, sources), unmoved)
+    for eqn, live in _dependents(jaxpr, sources):
+        order, *others = {axis_orders[id(eqn.invars[position])] for position in live}
+        if eqn.primitive.name == "transpose":
+            order = tuple(order[axis] for axis in eqn.params["permutation"])
+        elif others or eqn.primitive.name not in jaxprs.ELEMENTWISE:
+            return False
+        axis_orders[id(eqn.outvars[0])] = order
+    return all(axis_orders.get(id(result), unmoved) == unmoved for result in jaxpr.outvars)
 
 
 def _identity(jaxpr: Jaxpr) -> Hashable:

@@ -103,7 +103,6 @@ class Units(NamedTuple):
 
     def stretched(self, vector: jax.Array) -> jax.Array:
         """`vector`, stretched until one of its entries is as large as its variable."""
-        vector = _normalized(vector)
         longest = self.distance(vector)[..., None]
         return vector / jnp.where(longest > 0, longest, 1)
 
@@ -138,11 +137,6 @@ def random_like(point: jax.Array) -> jax.Array:
     return jnp.asarray(entries, point.dtype)
 
 
-def _normalized(vector: jax.Array) -> jax.Array:
-    largest = abs(vector).max(axis=-1, keepdims=True)
-    return vector / jnp.where(largest > 0, largest, 1)
-
-
 def model_at(
     point: jax.Array,
     gradient: jax.Array,
@@ -164,24 +158,27 @@ def model_at(
         targets = [
             -gradient / scale,
             random_like(point),
-            _normalized(step_and_flat / units.sizes / (units.sizes * scale)),
-            _normalized(point * scale),
+            step_and_flat / units.sizes / (units.sizes * scale),
+            point * scale,
         ]
+        target = jnp.where(is_wanted & all_solved, lax.select_n(number, *targets), 0)
+        # On a plateau the squares of the gradient would underflow, and the directions overflow.
+        magnitude = abs(target).max()
         solution, shift, is_solved = solve_shifted(
             lambda vector: hessian.product(vector / scale) / scale,
             precondition,
-            jnp.where(is_wanted & all_solved, lax.select_n(number, *targets), 0),
+            target / jnp.where(magnitude > 0, magnitude, 1),
             shift,
             max_shift=max_shift,
             accuracy=accuracy,
         )
-        solution = jnp.where(number == 0, solution, _normalized(solution))
+        solution *= jnp.where(number == 0, magnitude, 1)
         return solutions.at[number].set(solution), shift, all_solved & is_solved
 
     no_shift = Shift(jnp.asarray(least_shift(point), point.dtype), jnp.zeros_like(point))
     start = jnp.zeros((4, point.size), point.dtype), no_shift, jnp.asarray(True)
     solutions, shift, is_solved = lax.fori_loop(jnp.int32(0), jnp.int32(4), solve_next, start)
     step = solutions[0] / scale
-    directions = units.stretched(jnp.vstack([solutions, _normalized(shift.cause)]) / scale)
+    directions = units.stretched(jnp.vstack([solutions, shift.cause]) / scale)
     curvatures = lax.map(lambda direction: direction @ hessian.product(direction), directions)
     return Model(step, -gradient @ step / 2, directions, curvatures, shift.size, is_solved)

@@ -132,7 +132,9 @@ def visit_neighbours(loss: OfVector, point: Point, units: Units, model: Model) -
 
     predicted_turns = jnp.tile(curvatures * distances**2, 2)
     turns = (trials.slopes_after - trials.slopes_before)[_STEP + 1 :]
-    is_as_predicted = (abs(turns - predicted_turns) < predicted_turns / 4).reshape(2, -1).all(axis=0)
+    is_as_predicted = (
+        (abs(turns - predicted_turns) < predicted_turns / 4).reshape(2, -1).all(axis=0)
+    )
     # A curvature as small as the shift says that the Newton step is too short along it.
     shift_along = model.shift * jnp.sum((units.scale * directions) ** 2, axis=1)
     is_confirmed = is_as_predicted & (curvatures > MARGIN * shift_along)

@@ -102,7 +102,7 @@ class _Descent(NamedTuple):
 def _descend(loss: OfVector, ground: Ground, start: jax.Array, normal: jax.Array) -> _Descent:
     """Go down from the end of a move, square to `normal`, at Barzilai and Borwein's rates."""
     point, units = ground.point, ground.units
-    distance = units.distance(start)
+    distance, least_fall = units.distance(start), ground.least_fall(start)
     normal = normal / abs(normal).max()
 
     def advance(last: _Descent) -> _Descent:
@@ -110,7 +110,7 @@ def _descend(loss: OfVector, ground: Ground, start: jax.Array, normal: jax.Array
         value, gradient = jax.value_and_grad(loss)(point.position + move)
         rise = value - point.value
         best_move = jnp.where(rise < last.best_rise, move, last.best_move)
-        best_rise, least_fall = jnp.fmin(rise, last.best_rise), ground.least_fall(best_move)
+        best_rise = jnp.fmin(rise, last.best_rise)
 
         # A variable with no curvature of its own is held back, so that the others settle first.
         mean_curvature = (abs(best_rise) + least_fall) / (distance * units.sizes) ** 2
@@ -121,7 +121,9 @@ def _descend(loss: OfVector, ground: Ground, start: jax.Array, normal: jax.Array
         step -= normal / weights * (normal @ step) / (normal @ (normal / weights))
         step *= jnp.fmin(1, distance / 2 / units.distance(step))
 
-        goes_on = (-gradient @ step > _USEFUL_GAIN * least_fall) & (best_rise >= -least_fall)
+        goes_on = (-gradient @ step > _USEFUL_GAIN * least_fall) & (
+            best_rise >= -GROWTH * least_fall
+        )
         steps_left = jnp.where(goes_on, last.steps_left - 1, 0)
         return _Descent(move, gradient, step, rate, best_move, best_rise, steps_left)
 
