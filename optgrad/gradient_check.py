@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr
 
+from optgrad import jaxprs
 from optgrad.second_order.derivatives import at_full_precision
 from optgrad.second_order.flat import Flat
 from optgrad.transforms.leaves import Tree, leafwise, trainable
@@ -19,6 +21,9 @@ _ENTRIES, _DIRECTIONS = 256, 8
 # A difference is a mistake once it is this many times the uncertainty of the numeric slope.
 _MARGIN = 4
 _MAX_LENGTHS = 40
+# A solver that loops until it meets a tolerance, as `odeint` does, has a gradient that is only
+# about as accurate. This share of the steepest slope covers the usual tolerances.
+_SOLVER_ERROR = 1e-5
 
 
 class GradientCheck(NamedTuple):
@@ -111,6 +116,13 @@ def _severity(check: GradientCheck, eps: float) -> float:
     return abs(check.analytic - check.numeric) / allowed if math.isfinite(allowed) else 0
 
 
+def _allowing_for_solvers(checks: list[GradientCheck], traced: Jaxpr) -> list[GradientCheck]:
+    if all(eqn.primitive.name != "while" for eqn in jaxprs.equations(traced)):
+        return checks
+    steepest = max((abs(c.numeric) for c in checks if math.isfinite(c.numeric)), default=0)
+    return [c._replace(uncertainty=c.uncertainty + _SOLVER_ERROR * steepest) for c in checks]
+
+
 def check_gradient(fn: Callable[[Tree], Any], params: Tree, gradient: Any = None) -> GradientCheck:
     """Compare a gradient of `fn` at `params` with central differences.
 
@@ -158,6 +170,7 @@ def check_gradient(fn: Callable[[Tree], Any], params: Tree, gradient: Any = None
 
         found = _compare(of_leaf, leaf, slope, eps) if leaf.size else []
         checks += [check._replace(where=name + check.where) for check in found]
+    checks = _allowing_for_solvers(checks, jax.make_jaxpr(loss)(flat.leaves).jaxpr)
     worst = max(checks, key=lambda check: _severity(check, eps))
     if _severity(worst, eps) > 1:
         raise AssertionError(

@@ -284,7 +284,8 @@ def minimize(
     """Minimize `fn(params, *args)`. It works under `jit` and `vmap`.
 
     When the gradient or the change in the loss gets small, the point is tested for being a
-    minimum. If it is not one, as at a saddle or on a plateau, the optimizer carries on.
+    minimum. If it is not one, as at a saddle or on a plateau, the optimizer carries on. Where the
+    test cannot tell, `converged` is false and `reason` says so.
 
     Args:
         fn: Returns a real scalar.

@@ -1,5 +1,6 @@
 """Drive any Optax transformation from a compiled loop, or say why that cannot be done."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,24 +11,20 @@ from optgrad.transforms.leaves import Tree
 
 def check_optimizer(optimizer: Any) -> None:
     """Refuse anything that is not an optimizer, with a guess at what was meant."""
-    if all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+    has_methods = all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
+    if has_methods and not isinstance(optimizer, type):
         return
-    if isinstance(optimizer, str | tuple | list | dict):
-        mend = "Pass one such as og.adam(0.01). Further arguments of the loss go in args=(...)."
-    elif callable(optimizer) and hasattr(optimizer, "__name__"):
-        call = f"{optimizer.__name__}(...)"
+    if callable(optimizer):
+        function = optimizer.func if isinstance(optimizer, functools.partial) else optimizer
+        name = getattr(function, "__name__", type(function).__name__)
         raise TypeError(
-            f"optimizer is the function {optimizer.__name__}, which has not been called. Pass the "
-            f"optimizer that it returns: minimize(fn, params, {call}), with its learning rate if "
-            "it takes one."
+            f"optimizer is the function {name}, and not an optimizer. If it makes one, call it: "
+            f"minimize(fn, params, {name}(...)), with a learning rate if it takes one. If it is a "
+            "schedule, give it to an optimizer as the learning rate."
         )
-    elif callable(optimizer):
-        mend = "If it makes an optimizer, call it. If it is a schedule, give it to one."
-    else:
-        mend = "A learning rate goes to one, as in og.adam(0.01), and data go in args=(...)."
     raise TypeError(
-        "optimizer must be an Optax transformation, with init and update, but has the type "
-        f"{type(optimizer).__name__}. {mend}"
+        "optimizer must be an Optax transformation, such as og.adam(0.01), but has the type "
+        f"{type(optimizer).__name__}. Further arguments of the loss go in args=(...)."
     )
 
 

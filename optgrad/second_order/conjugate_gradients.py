@@ -69,7 +69,10 @@ def solve_shifted(
         advanced = _Iterate(
             last.solution + length * direction, last.residual - length * image, direction, weight
         )
-        restarted = start, Shift(next_shift(shift.size), direction)
+        # The largest shift that is allowed gets its turn before any that is larger.
+        larger = next_shift(shift.size)
+        larger = jnp.where(shift.size < max_shift, jnp.minimum(larger, max_shift), larger)
+        restarted = start, Shift(larger, direction)
         iterate, shift = jax.tree.map(
             lambda a, b: jnp.where(curvature <= 0, a, b), restarted, (advanced, shift)
         )

@@ -91,7 +91,7 @@ class Units(NamedTuple):
         steepest = jnp.maximum(steepest, jnp.sqrt(loss_unit))
         # At a minimum such as that of (ab)², a variable's curvature vanishes together with the
         # gradient. Scaled up to 1, what is left of it would look like a saddle.
-        floor = epsilon(sizes) ** 0.25 * steepest / jnp.maximum(sizes, 1)
+        floor = 4 * epsilon(sizes) ** 0.25 * steepest / jnp.maximum(sizes, 1)
         scale = jnp.maximum(steepness, floor)
         scale = jnp.where(scale > 0, scale, 1 / sizes)
         # A variable that has stayed near 0 is measured by how far it must go to matter, up to 1.

@@ -24,8 +24,8 @@ from optgrad.second_order.valleys import Ground
 
 # Once the optimizer can go no further, a variable may be this share of its size from its best.
 _LAST_SLACK = 0.01
-# The most that a tolerance or rounding excuses, as a share of the loss, where the model is not borne
-# out. With more, a loss that only levels off could not be told from one that turns upward.
+# The share of the loss that a tolerance or rounding may excuse, where the model is not borne out.
+# With more, a loss that only levels off could not be told from one that turns upward.
 _UNCONFIRMED_SHARE = 1e-4
 
 
@@ -59,9 +59,9 @@ class Journey(NamedTuple):
 
 
 def precision_for(tolerance: Any, array: jax.Array) -> Any:
-    """The relative length of a step that is negligible: by default, the last third of the digits."""
+    """The relative length of a negligible step: by default, the last third of the digits."""
     # At a minimum like that of x⁴, the error is three times the Newton step.
-    return jnp.maximum(tolerance / 3, epsilon(array) ** (2 / 3))
+    return jnp.where(tolerance > 0, tolerance / 3, epsilon(array) ** (2 / 3))
 
 
 def _is_stationary(point: Point, units: Units, journey: Journey, tolerance: Any) -> jax.Array:
@@ -85,7 +85,10 @@ def _is_near(
 
     # A loss that heads for 0 always has all of itself to gain. Then the rest of the way must be a
     # small share of the way so far.
-    precision = precision_for(tolerance, point.position)
+    # No tolerance asks for more than the default from an optimizer that has stopped.
+    precision = jnp.maximum(
+        precision_for(tolerance, point.position), journey.is_over * precision_for(0, point.position)
+    )
     has_arrived = (abs(model.step) <= precision * journey.travel + point.spacing).all()
     has_arrived &= model.gain <= precision * journey.loss_unit
 
@@ -118,7 +121,7 @@ def judge(
     is_stationary = _is_stationary(point, units, journey, tolerance)
     # Beside a curved valley of minima, the Hessian curves down in proportion to the distance.
     # Less negative curvature than that is left to the search, which sees what it leads to.
-    max_shift = jnp.maximum(2 * MARGIN * eps**0.5, tolerance)
+    max_shift = jnp.maximum(2 * MARGIN * eps**0.5, tolerance).astype(point.position.dtype)
     model = model_at(
         point.position, point.gradient, hessian, units, max_shift=max_shift, is_wanted=is_stationary
     )

@@ -186,7 +186,7 @@ class Case:
     def wrapped(self, stage):
         wrapper = self.pick(["plain"] * 3 * self.plain_odds + ["jit", "jit", "checkpoint", "cond"])
         if wrapper == "cond":
-            return lambda p, h: lax.cond(h.sum() > 0, stage, lambda p, h: -stage(p, h), p, h)
+            return lambda p, h: lax.cond(h[0, 0] > 0.1, stage, lambda p, h: -stage(p, h), p, h)
         return {"plain": stage, "jit": jax.jit(stage), "checkpoint": jax.checkpoint(stage)}[wrapper]
 
     def make_terms(self):
