@@ -138,7 +138,8 @@ def _hessian(loss: OfLeaves, real: Flat, is_dense: bool) -> Hessian:
     of_vector, position = real.on_vector(loss), real.point
     mode = best_mode(of_vector, position)
     if is_dense:
-        return Hessian.from_matrix(of_leaves(loss, real, mode, symmetrize=True))
+        matrix = of_leaves(loss, real, mode, symmetrize=True)
+        return Hessian.from_matrix(matrix, lambda point: hessian_product(of_vector, point, mode))
     return Hessian.from_products(hessian_product(of_vector, position, mode), position)
 
 

@@ -14,9 +14,6 @@ from jax import lax
 from optgrad.second_order.derivatives import OfVector
 from optgrad.second_order.factorization import next_shift
 
-# Enough for any spectrum with a condition number of about 10⁵, and for most that are far worse.
-_MAX_PRODUCTS = 3000
-
 
 class Shift(NamedTuple):
     """How far the diagonal is raised, and the direction that last forced it up, or zeros."""
@@ -41,6 +38,7 @@ def solve_shifted(
     *,
     max_shift: Any,
     accuracy: Any,
+    max_products: int,
 ) -> tuple[jax.Array, Shift, jax.Array]:
     """Solve (A + shift·I)·x = target, starting again with a larger shift wherever that curves down.
 
@@ -48,7 +46,7 @@ def solve_shifted(
         product: Multiplies by A.
         precondition: Multiplies by a positive definite guess at the inverse of A.
         shift: The shift to try first.
-        max_shift: It gives up at a larger one.
+        max_shift: If this one curves down too, it gives up, with x as far as it had come.
         accuracy: The length of the residual to reach, as a share of the target's.
 
     Returns:
@@ -72,7 +70,8 @@ def solve_shifted(
         # The largest shift that is allowed gets its turn before any that is larger.
         larger = next_shift(shift.size)
         larger = jnp.where(shift.size < max_shift, jnp.minimum(larger, max_shift), larger)
-        restarted = start, Shift(larger, direction)
+        kept = jnp.where(larger > max_shift, last.solution, 0)
+        restarted = start._replace(solution=kept), Shift(larger, direction)
         iterate, shift = jax.tree.map(
             lambda a, b: jnp.where(curvature <= 0, a, b), restarted, (advanced, shift)
         )
@@ -81,7 +80,7 @@ def solve_shifted(
     def goes_on(carry: tuple[_Iterate, Shift, int]) -> jax.Array:
         last, shift, products = carry
         is_unsolved = last.residual @ last.residual > enough
-        return is_unsolved & (shift.size <= max_shift) & (products < _MAX_PRODUCTS)
+        return is_unsolved & (shift.size <= max_shift) & (products < max_products)
 
     end, shift, _ = lax.while_loop(goes_on, advance, (start, shift, 0))
     return end.solution, shift, end.residual @ end.residual <= enough

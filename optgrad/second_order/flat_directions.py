@@ -3,8 +3,8 @@
 x⁴, x³, an unused variable and exp(−x) far out all have no slope and no curvature to speak of.
 They differ farther away. So the loss is followed along rays to either side, over every scale of
 distance. From a minimum it rises on both sides or, along a symmetry, stays level on both. If it
-rises on one side only, the point is on a plateau or on its way to infinity. Where the loss falls
-is left to `valleys.py`, since a way down may be curved.
+rises on one side only, the point is on a plateau or on its way to infinity. A way down may also be
+curved, or very slow, and `valleys.py` and `slow_falls.py` look for those.
 """
 
 import math
@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optgrad.second_order import slow_falls
 from optgrad.second_order.derivatives import OfVector
 from optgrad.second_order.factorization import epsilon
 from optgrad.second_order.local_model import Model, random_like
-from optgrad.second_order.neighbours import shortest_distances
+from optgrad.second_order.neighbours import MARGIN, shortest_distances
 from optgrad.second_order.saturation import unsaturated_gradient
 from optgrad.second_order.valleys import GROWTH, Ground, follow_valleys
 
@@ -35,10 +36,12 @@ class Findings(NamedTuple):
 
     Attributes:
         is_lower: Whether some point is lower, with no ridge in between.
+        is_sloping: Whether the loss falls steadily along a straight line.
         is_level: Whether the loss fails to rise somewhere that no symmetry accounts for.
     """
 
     is_lower: jax.Array
+    is_sloping: jax.Array
     is_level: jax.Array
 
 
@@ -54,6 +57,9 @@ class _Profiles(NamedTuple):
     rises: jax.Array
     least_rises: jax.Array
     least_falls: jax.Array
+
+    def columns(self, start: int, stop: int | None) -> "_Profiles":
+        return _Profiles(*(table[:, start:stop] for table in self))
 
     def rises_by(self, factor: float) -> jax.Array:
         """For each ray, whether it anywhere rises by that many times the least that counts."""
@@ -96,7 +102,8 @@ def _is_like_a_rescaling(
     """
     scale = ground.units.scale
     lengths = jnp.linalg.norm(unsaturated / scale) * jnp.linalg.norm(rays * scale, axis=1)
-    is_saturated = abs(rays @ unsaturated) > 8 * epsilon(rays) ** 0.5 * lengths
+    least_slopes = ground.least_change + MARGIN * epsilon(rays) ** 0.5 * lengths
+    is_saturated = abs(rays @ unsaturated) > least_slopes
     is_level_inward = (abs(inward.rises) <= _CLEARLY * inward.least_rises).all(axis=1)
     return is_level_inward & ~is_saturated & ground.units.steepness.any()
 
@@ -118,25 +125,30 @@ def _falls_short(
     return (is_due & ~has_come).any()
 
 
-def search_flat_directions(loss: OfVector, ground: Ground, model: Model) -> Findings:
-    """Follow the model's directions, a random one, the way out from 0, and any plateau."""
+def search_flat_directions(
+    loss: OfVector, product: OfVector, ground: Ground, model: Model
+) -> Findings:
+    """Follow the model's directions and four more. `product` multiplies by the Hessian."""
     position, units = ground.point.position, ground.units
     unsaturated = unsaturated_gradient(loss, position)
-    anywhere = units.stretched(random_like(position) * units.sizes)
+    anywhere, outward = random_like(position) * units.sizes, position
     plateau = _plateau_direction(ground, unsaturated)
-    directions = jnp.vstack([model.directions, anywhere, units.stretched(position), plateau])
+    others = jnp.stack([anywhere, outward, slow_falls.undamped_step(product, ground), plateau])
+    directions = jnp.vstack([model.directions, units.stretched(others)])
     rays = jnp.vstack([directions, -directions])
-    # No curvature is known for the three directions that are not the model's.
-    curvatures = jnp.tile(jnp.pad(model.curvatures, (0, 3)), 2)
+    # No curvature is known for the directions that are not the model's.
+    curvatures = jnp.tile(jnp.pad(model.curvatures, (0, len(others))), 2)
 
     count = math.floor(math.log(_FARTHEST / epsilon(rays), GROWTH))
     distances = jnp.asarray(_FARTHEST / float(GROWTH) ** np.arange(count)[::-1], rays.dtype)
     weighted = rays * units.scale**2
     to_origin = -weighted @ position / jnp.sum(weighted * rays, axis=1)
-    tried = jnp.column_stack([jnp.tile(distances, (len(rays), 1)), _INWARD * to_origin])
+    telling = slow_falls.telling_distances(ground, rays)
+    # One loop for all of them, so that the loss is compiled once.
+    tried = jnp.column_stack([jnp.tile(distances, (len(rays), 1)), _INWARD * to_origin, telling])
     everywhere = _profiles(loss, ground, rays, tried)
-    profiles = _Profiles(*(table[:, :-1] for table in everywhere))
-    inward = _Profiles(*(table[:, -1:] for table in everywhere))
+    profiles, inward = everywhere.columns(0, count), everywhere.columns(count, count + 1)
+    telling_rises = everywhere.columns(count + 1, None).rises
 
     rises = profiles.rises_by(1)
     opposite_rises = jnp.roll(rises, len(directions))
@@ -149,6 +161,7 @@ def search_flat_directions(loss: OfVector, ground: Ground, model: Model) -> Find
     )
     walk = follow_valleys(loss, ground, rays)
     # The gradient shows a slope long after the loss has stopped showing its effect.
-    is_sloping = ground.near.slope_persists & (-ground.point.gradient @ rays[0] > ground.negligible)
-    is_level |= is_sloping & walk.first_is_open & ~walk.is_lower
-    return Findings(walk.is_lower | profiles.falls_first(), is_level)
+    has_slope = ground.near.slope_persists & (-ground.point.gradient @ rays[0] > ground.negligible)
+    is_level |= has_slope & walk.first_is_open & ~walk.is_lower
+    is_sloping = slow_falls.falls_as_foretold(ground, rays, telling, telling_rises)
+    return Findings(walk.is_lower | profiles.falls_first(), is_sloping, is_level)

@@ -23,6 +23,8 @@ from optgrad.second_order.factorization import (
 
 # Without the matrix, its rows are sized in so many rounds of so many products with random signs.
 _SIZING_ROUNDS, _SIZING_PRODUCTS = 4, 12
+# Enough for any spectrum with a condition number of about 10⁵, and for most that are far worse.
+_MAX_PRODUCTS = 3000
 # About the chance that a random vector lies too nearly square to a given direction to reveal it.
 _CHANCE_OF_A_MISS = 1e-3
 
@@ -32,21 +34,26 @@ class Hessian(NamedTuple):
 
     Attributes:
         product: Multiplies by it.
+        precise_product_at: Given the point, multiplies by it without the matrix's rounding.
         steepness: The square root of each variable's own curvature.
         preconditioner: Given a scale d, a guess at the inverse of H / ddᵀ.
     """
 
     product: OfVector
+    precise_product_at: Callable[[jax.Array], OfVector]
     steepness: jax.Array
     preconditioner: Callable[[jax.Array], OfVector]
 
     @classmethod
-    def from_matrix(cls, matrix: jax.Array) -> "Hessian":
+    def from_matrix(
+        cls, matrix: jax.Array, product_at: Callable[[jax.Array], OfVector]
+    ) -> "Hessian":
         def preconditioner(scale: jax.Array) -> OfVector:
             factor = make_definite(scaled(matrix, scale)).factor
             return lambda vector: solve(factor, vector)[0]
 
-        return cls(lambda vector: matrix @ vector, jnp.sqrt(abs(jnp.diag(matrix))), preconditioner)
+        steepness = jnp.sqrt(abs(jnp.diag(matrix)))
+        return cls(lambda vector: matrix @ vector, product_at, steepness, preconditioner)
 
     @classmethod
     def from_products(cls, product: OfVector, point: jax.Array) -> "Hessian":
@@ -64,7 +71,7 @@ class Hessian(NamedTuple):
             return jnp.sqrt(total / _SIZING_PRODUCTS) * jnp.sqrt(scale)
 
         steepness = lax.fori_loop(0, _SIZING_ROUNDS, rescale, jnp.ones_like(point))
-        return cls(product, steepness, lambda scale: lambda vector: vector)
+        return cls(product, lambda point: product, steepness, lambda scale: lambda vector: vector)
 
 
 class Units(NamedTuple):
@@ -171,6 +178,7 @@ def model_at(
             shift,
             max_shift=max_shift,
             accuracy=accuracy,
+            max_products=_MAX_PRODUCTS,
         )
         solution *= jnp.where(number == 0, magnitude, 1)
         return solutions.at[number].set(solution), shift, all_solved & is_solved

@@ -43,6 +43,10 @@ class Rounding(NamedTuple):
     variables: jax.Array
     was_seen: jax.Array
 
+    @property
+    def total(self) -> jax.Array:
+        return self.farther_out + self.variables
+
 
 class Neighbours(NamedTuple):
     """What the points beside a point show.

@@ -27,6 +27,9 @@ _LAST_SLACK = 0.01
 # The share of the loss that a tolerance or rounding may excuse, where the model is not borne out.
 # With more, a loss that only levels off could not be told from one that turns upward.
 _UNCONFIRMED_SHARE = 1e-4
+# A loss that is lost in its own rounding passes for 0 up to this size. A larger one may be large
+# only because the variables are, and be far lower elsewhere.
+_MOST_FOR_ZERO = 1e-3
 
 
 class Verdict(enum.IntEnum):
@@ -96,11 +99,10 @@ def _is_near(
     return has_little_to_gain | has_arrived | (is_at_last_digit & journey.is_over)
 
 
-def _is_mostly_rounding(point: Point, near: Neighbours, journey: Journey) -> jax.Array:
+def _is_mostly_rounding(point: Point, near: Neighbours) -> jax.Array:
     """Whether the loss has too few digits to judge flat directions by, without being all but 0."""
-    rounding, size = near.rounding.arithmetic, abs(point.value)
-    precision = precision_for(0, point.position)
-    all_but_zero = jnp.clip(MARGIN * rounding, precision, precision * jnp.maximum(journey.fall, 1))
+    rounding, size = near.rounding.total, abs(point.value)
+    all_but_zero = jnp.clip(MARGIN * rounding, precision_for(0, point.position), _MOST_FOR_ZERO)
     return (rounding > _UNCONFIRMED_SHARE * size) & (size > all_but_zero)
 
 
@@ -132,21 +134,22 @@ def judge(
         # A loss that heads for 0 can always fall further, by amounts that no one could want.
         negligible = (MARGIN * eps) ** 2 * journey.loss_unit
         ground = Ground(point._replace(position=position), units, near, model.gain, negligible)
-        return search_flat_directions(loss, ground, model)
+        return search_flat_directions(loss, hessian.precise_product_at(position), ground, model)
 
     is_doubtful = is_stationary & model.is_solved & is_near & ~near.confirms_model
     is_deferred, no = is_doubtful & may_defer & near.step_succeeds, jnp.asarray(False)
-    found = only_if(is_doubtful & ~is_deferred, search, point.position, Findings(no, no))
+    found = only_if(is_doubtful & ~is_deferred, search, point.position, Findings(no, no, no))
     objections = [
         (~is_stationary, Verdict.NOT_STATIONARY),
         (model.shift > max_shift, Verdict.SADDLE),
         (~model.is_solved, Verdict.UNRESOLVED),
         (~is_near, Verdict.NOT_STATIONARY),
         (is_deferred, Verdict.DEFERRED),
+        (found.is_sloping, Verdict.NOT_STATIONARY),
         (found.is_level, Verdict.LEVEL),
         (found.is_lower & near.slope_persists, Verdict.NOT_STATIONARY),
         (found.is_lower, Verdict.SADDLE),
-        (is_doubtful & _is_mostly_rounding(point, near, journey), Verdict.UNRESOLVED),
+        (is_doubtful & _is_mostly_rounding(point, near), Verdict.UNRESOLVED),
     ]
     holds, verdicts = zip(*objections, strict=True)
     first = jnp.select(holds, list(map(jnp.int32, verdicts)), jnp.int32(Verdict.MINIMUM))

@@ -45,11 +45,7 @@ class Ground(NamedTuple):
 
     @property
     def least_change(self) -> jax.Array:
-        return self._rounding + self.near.still_to_fall + self.negligible
-
-    @property
-    def _rounding(self) -> jax.Array:
-        return self.near.rounding.farther_out + self.near.rounding.variables
+        return self.near.rounding.total + self.near.still_to_fall + self.negligible
 
     def least_rise(self, move: jax.Array) -> jax.Array:
         return self._least_change_after(move) + self._rounding_in_curvature(move)
@@ -57,18 +53,24 @@ class Ground(NamedTuple):
     def least_fall(self, move: jax.Array) -> jax.Array:
         return self._least_change_after(move) + self._rounding_over(move)
 
+    @property
+    def least_foretold_fall(self) -> jax.Array:
+        """A fall that the gradient foretold is no accident of rounding, and needs less margin."""
+        return self.near.rounding.total / 4 + 2 * self.gain + self.negligible
+
     def is_lower(self, move: jax.Array, rise: jax.Array) -> jax.Array:
         """Whether the loss has really fallen over a move."""
-        # A fall that the gradient foretold is no accident of rounding, and needs less margin.
         is_foretold = self.point.gradient @ move < rise / 2
-        least = self._rounding / 4 + 2 * self.gain + self.negligible + self._rounding_over(move)
-        return (rise < -self.least_fall(move)) | (is_foretold & (rise < -least))
+        least_foretold = self.least_foretold_fall + self._rounding_over(move)
+        return (-rise > self.least_fall(move)) | (is_foretold & (-rise > least_foretold))
 
     def _rounding_over(self, move: jax.Array) -> jax.Array:
         # A quadratic form rounds as badly as its Hessian, but a sum of squares far less. So the
         # rounding that was measured at the point, scaled up, may give a tighter bound.
         growth = self._squared_length(move) / self._squared_length(self.point.position)
-        measured = jnp.where(self.near.rounding.was_seen, self._rounding * growth, jnp.inf)
+        measured = jnp.where(
+            self.near.rounding.was_seen, self.near.rounding.total * growth, jnp.inf
+        )
         return jnp.fmin(measured, self._rounding_in_curvature(move))
 
     def _least_change_after(self, move: jax.Array) -> jax.Array:
@@ -121,10 +123,9 @@ def _descend(loss: OfVector, ground: Ground, start: jax.Array, normal: jax.Array
         step -= normal / weights * (normal @ step) / (normal @ (normal / weights))
         step *= jnp.fmin(1, distance / 2 / units.distance(step))
 
-        goes_on = (-gradient @ step > _USEFUL_GAIN * least_fall) & (
-            best_rise >= -GROWTH * least_fall
-        )
-        steps_left = jnp.where(goes_on, last.steps_left - 1, 0)
+        can_gain = -gradient @ step > _USEFUL_GAIN * least_fall
+        is_clearly_lower = best_rise < -4 * least_fall
+        steps_left = jnp.where(can_gain & ~is_clearly_lower, last.steps_left - 1, 0)
         return _Descent(move, gradient, step, rate, best_move, best_rise, steps_left)
 
     zeros, (rate, unseen) = jnp.zeros_like(start), jnp.array([0.5, jnp.inf], start.dtype)

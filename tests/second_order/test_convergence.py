@@ -8,7 +8,7 @@ import pytest
 
 import optgrad as og
 from optgrad import jaxprs, minimization
-from optgrad.second_order import conjugate_gradients
+from optgrad.second_order import local_model
 
 _rng = np.random.default_rng(0)
 YEARS = np.arange(1990.0, 2021)
@@ -102,6 +102,24 @@ def test_a_constant_in_the_loss_does_not_hide_the_gradient():
     assert solution.params == pytest.approx(1, abs=0.01)
 
 
+def test_no_badly_conditioned_fit_converges_above_its_lowest_loss():
+    rng, powers = np.random.default_rng(0), np.vander(YEARS - 2005, 3)
+    sizes = 10 ** rng.uniform(-1, 2, (40, 3)) / powers.std(axis=0).clip(1)
+    targets = sizes * rng.standard_normal((40, 3)) @ powers.T + rng.standard_normal((40, 31))
+    lowest = np.linalg.lstsq(powers, targets.T)[1]
+
+    def fit(y):
+        def loss(w):
+            return jnp.sum((np.vander(YEARS, 3) @ w - y) ** 2)
+
+        return og.minimize(loss, jnp.zeros(3), optax.lbfgs(), max_steps=100)
+
+    fits = jax.jit(lambda ys: jax.lax.map(fit, ys), compiler_options=QUICKLY)(targets)
+    is_above = fits.value > 1.05 * lowest
+    assert is_above.sum() >= 10
+    assert not (fits.converged & is_above).any()
+
+
 def test_one_faint_negative_curvature_among_thousands():
     # The reflection keeps that direction off the axes, where a diagonal would give it away.
     normal = np.random.default_rng(0).standard_normal(2000)
@@ -121,7 +139,7 @@ def test_one_faint_negative_curvature_among_thousands():
 
 def test_it_says_when_the_products_run_out(monkeypatch):
     monkeypatch.setattr(minimization, "_DENSE", 0)
-    monkeypatch.setattr(conjugate_gradients, "_MAX_PRODUCTS", 2)
+    monkeypatch.setattr(local_model, "_MAX_PRODUCTS", 2)
     solution = og.minimize(lambda x: jnp.sum(jnp.cumsum(x) ** 2), jnp.zeros(8), og.sgd(0.01))
     assert not solution.converged
     assert "cannot tell, since the Hessian" in solution.reason
