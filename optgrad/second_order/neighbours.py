@@ -109,12 +109,15 @@ def _measure_rounding(point: Point, units: Units, trials: _Trials) -> Rounding:
     is_short = (abs(trials.moves) <= 2 * _short_move(point, units)).all(axis=1)
     unexplained = jnp.where(is_short & jnp.isfinite(unexplained), unexplained, 0)
     last_digit = epsilon(point.position) * abs(point.value)
+    farther_out = MARGIN * (unexplained.max() + last_digit)
+    # A loss that has cancelled to 0 takes only a few values, which a dozen trials can understate.
+    farther_out *= jnp.where(abs(point.value) <= farther_out, MARGIN, 1)
     # The Newton step counts, since a difference of large terms can ignore the last digits.
     return Rounding(
         arithmetic=MARGIN * (unexplained[: _STEP + 1].max() + last_digit),
-        farther_out=MARGIN * (unexplained.max() + last_digit),
+        farther_out=farther_out,
         variables=MARGIN * jnp.sum((units.steepness * point.spacing) ** 2),
-        was_seen=unexplained.max() > last_digit / 4,
+        was_seen=unexplained.max(where=trials.rises != 0, initial=0) > last_digit / 4,
     )
 
 

@@ -101,9 +101,14 @@ def _is_near(
 
 def _is_mostly_rounding(point: Point, near: Neighbours) -> jax.Array:
     """Whether the loss has too few digits to judge flat directions by, without being all but 0."""
-    rounding, size = near.rounding.total, abs(point.value)
-    all_but_zero = jnp.clip(MARGIN * rounding, precision_for(0, point.position), _MOST_FOR_ZERO)
-    return (rounding > _UNCONFIRMED_SHARE * size) & (size > all_but_zero)
+    rounding, size = near.rounding, abs(point.value)
+    has_few_digits = (rounding.farther_out > _UNCONFIRMED_SHARE * size) | (
+        rounding.variables > size
+    )
+    all_but_zero = jnp.clip(
+        MARGIN * rounding.total, precision_for(0, point.position), _MOST_FOR_ZERO
+    )
+    return has_few_digits & (size > all_but_zero)
 
 
 def judge(

@@ -44,6 +44,8 @@ def telling_distances(ground: Ground, rays: jax.Array) -> jax.Array:
     # Rounding the data of a singular fit leaves about this much slope.
     lengths = jnp.linalg.norm(rays * ground.units.steepness, axis=1)
     is_sloping = descents > 2 * eps * jnp.sqrt(abs(point.value)) * lengths
+    # That estimate needs a loss that is more than its own rounding.
+    is_sloping &= abs(point.value) > ground.near.rounding.total
     shortest = ground.least_foretold_fall / descents
     shortest = jnp.where(is_sloping & (shortest < 1 / eps), shortest, 0)
     return shortest[:, None] * jnp.asarray(_MULTIPLES, rays.dtype)
