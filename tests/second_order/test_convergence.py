@@ -11,10 +11,11 @@ from optgrad import jaxprs, minimization
 from optgrad.second_order import local_model
 
 _rng = np.random.default_rng(0)
-YEARS = np.arange(1990.0, 2021)
-TREND = 0.05 * (YEARS - 2005) ** 2 + 0.3 * (YEARS - 2005) + _rng.standard_normal(31)
+# JAX can remember how it converted a float64 array, so data that both precisions share are float32.
+YEARS = np.arange(1990, 2021, dtype=np.float32)
+TREND = np.float32(0.05 * (YEARS - 2005) ** 2 + 0.3 * (YEARS - 2005) + _rng.standard_normal(31))
 LEAST_SQUARES = np.polyfit(YEARS - 2005, TREND, 2, full=True)[1][0]
-X = _rng.standard_normal(40)
+X = np.float32(_rng.standard_normal(40))
 # Every example in the group is positive, so the group's coefficient has no finite best value.
 GROUP = np.arange(40) < 5
 LABELS = GROUP | (X + _rng.standard_normal(40) > 0)
