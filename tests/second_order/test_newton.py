@@ -150,7 +150,7 @@ def test_the_reason_is_truthful(is_dense, monkeypatch):
 
     cases = {
         "gradient is small": (0.1, 1, 1e-2),
-        "stopped changing": (0.1, 1, 1e-5),
+        "stopped changing": (0.1, 1, 0),
         "saddle": (0.5, -1, 1e-2),
         "step limit": (1e-5, 1, 1e-2),
         "not finite": (2, 1, 1e-2),
