@@ -14,6 +14,7 @@ from jax import lax
 from optgrad.second_order.conjugate_gradients import Shift, solve_shifted
 from optgrad.second_order.derivatives import OfVector
 from optgrad.second_order.factorization import (
+    add_diagonal,
     epsilon,
     least_shift,
     make_definite,
@@ -49,7 +50,8 @@ class Hessian(NamedTuple):
         cls, matrix: jax.Array, product_at: Callable[[jax.Array], OfVector]
     ) -> "Hessian":
         def preconditioner(scale: jax.Array) -> OfVector:
-            factor = make_definite(scaled(matrix, scale)).factor
+            # Without the solver's own shift, the inverse of a faded curvature would overflow.
+            factor = make_definite(add_diagonal(scaled(matrix, scale), least_shift(matrix))).factor
             return lambda vector: solve(factor, vector)[0]
 
         steepness = jnp.sqrt(abs(jnp.diag(matrix)))

@@ -86,7 +86,7 @@ def test_converged_only_at_a_minimum(has_x64, optimizer, is_dense, monkeypatch):
                 is_lowest = lowest is not None and found.value - lowest < 3e-3 * max(1, lowest)
                 if (found.converged and not is_lowest) or (name in MINIMA and not found.converged):
                     wrong[name, tolerance] = found.value, found.reason
-                if name == "plateau":
+                if name in ("plateau", "separable") and not tolerance:
                     assert "cannot tell, since the loss is level" in found.reason
     assert not wrong
 
