@@ -1,5 +1,6 @@
 """Run one optimizer until it stops, and say truthfully where it ended."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 import optax
 from jax import lax
 
-from optgrad.second_order import any_optimizer
 from optgrad.second_order.derivatives import at_full_precision, best_mode, hessian_product
 from optgrad.second_order.flat import Flat
 from optgrad.second_order.hessian import OfLeaves, of_leaves
@@ -17,8 +17,11 @@ from optgrad.second_order.local_model import Hessian
 from optgrad.second_order.neighbours import Point
 from optgrad.second_order.newton import newton
 from optgrad.second_order.optimality import Journey, Verdict, judge, precision_for
+from optgrad.transforms import driving
 from optgrad.transforms.hyperparameters import checked
 from optgrad.transforms.leaves import Tree, leafwise, trainable
+from optgrad.transforms.promotion import StateTypes
+from optgrad.transforms.stage import is_stage
 
 REASONS = (
     "converged: the gradient is small",
@@ -164,12 +167,12 @@ def _run(
     origin = real.point
     eps, precision = float(jnp.finfo(flat.dtype).eps), precision_for(tolerance, origin)
     is_dense = flat.size <= _DENSE or getattr(optimizer, "name", None) == "newton"
+    types = StateTypes("The optimizer's state")
 
     def evaluate(leaves: list[jax.Array]) -> tuple[jax.Array, list[jax.Array], jax.Array]:
         value, grads = jax.value_and_grad(loss)(leaves)
         is_finite = jnp.isfinite(value) & jnp.isfinite(_vector(leaves)).all()
-        # For complex parameters JAX's gradient is the conjugate of the direction of ascent.
-        return value, [jnp.conj(each) for each in grads], is_finite
+        return value, driving.descent_gradient(grads), is_finite
 
     def of_params(params: Tree) -> jax.Array:
         return loss(jax.tree.leaves(params))
@@ -177,20 +180,14 @@ def _run(
     def real_loss(parts: list[jax.Array]) -> jax.Array:
         return loss(_as_given(real.tree(parts)))
 
-    def gradient_at(params: Tree, inner_step: int) -> Tree:
-        return tree(evaluate(jax.tree.leaves(params))[1])
-
     def is_small(grads: list[jax.Array]) -> jax.Array:
         return (abs(_vector(grads)) <= tolerance).all()
 
     def step(last: _Progress) -> _Progress:
-        updates, state = any_optimizer.update(
-            optimizer,
-            (tree(last.grads), last.state, tree(last.leaves)),
-            offered={"value": last.value, "grad": tree(last.grads), "value_fn": of_params},
-            # Optax's Sophia and SAM ask for these.
-            on_request={"obj_fn": of_params, "grad_fn": gradient_at},
+        updates, state = driving.update(
+            optimizer, tree(last.grads), last.state, tree(last.leaves), last.value, of_params
         )
+        state = types.structure.unflatten(types.following(state))
         leaves = optax.apply_updates(last.leaves, jax.tree.leaves(updates))
         value, grads, is_finite = evaluate(leaves)
         kept = last.leaves, last.value, last.grads
@@ -248,7 +245,8 @@ def _run(
     path = (
         [jnp.repeat(x[None], max_steps + 1, axis=0) for x in flat.leaves] if return_path else None
     )
-    zero, state = jnp.int32(0), any_optimizer.first_state(optimizer, tree(flat.leaves))
+    first_state = types.first(driving.start(optimizer, tree(flat.leaves)))
+    zero, state = jnp.int32(0), types.structure.unflatten(first_state)
     start = _Progress(
         flat.leaves,
         first_value,
@@ -269,6 +267,24 @@ def _run(
         held = jnp.minimum(jnp.arange(max_steps + 1), end.steps)
         path = jax.vmap(flat.tree)([rows[held] for rows in end.path])
     return Solution(flat.tree(end.leaves), end.value, end.steps, converged, status, path)
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    """Refuse anything that is not an optimizer, with a guess at what was meant."""
+    if is_stage(optimizer) and not isinstance(optimizer, type):
+        return
+    if callable(optimizer):
+        function = optimizer.func if isinstance(optimizer, functools.partial) else optimizer
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(
+            f"optimizer is the function {name}, and not an optimizer. If it makes one, call it: "
+            f"minimize(fn, params, {name}(...)), with a learning rate if it takes one. If it is a "
+            "schedule, give it to an optimizer as the learning rate."
+        )
+    raise TypeError(
+        "optimizer must be an Optax transformation, such as og.adam(0.01), but has the type "
+        f"{type(optimizer).__name__}. Further arguments of the loss go in args=(...)."
+    )
 
 
 @checked
@@ -303,7 +319,7 @@ def minimize(
     (1.0, True)
     """
     flat, optimizer = Flat.of(params), newton() if optimizer is None else optimizer
-    any_optimizer.check_optimizer(optimizer)
+    _check_optimizer(optimizer)
     if not flat.size:
         raise ValueError("params has no floating-point values to change. Write 1.0 for 1.")
     loss, tolerance = flat.function(fn, *args), 0.0 if tolerance is None else tolerance

@@ -1,9 +1,18 @@
 """Tools on traced functions, which the sweep engine and the Hessian share."""
 
+from optgrad.jaxprs.axes import result_axis
 from optgrad.jaxprs.blocking import in_blocks
 from optgrad.jaxprs.compilation import QUICK_CPU_OPTIONS, compiled, known_options
 from optgrad.jaxprs.constants import closed_over_arrays, for_any_device
-from optgrad.jaxprs.dependence import NO_TAGS, Tags, propagate, settled
+from optgrad.jaxprs.dependence import (
+    NO_TAGS,
+    Tags,
+    are_among,
+    computed_from,
+    depends,
+    propagate,
+    settled,
+)
 from optgrad.jaxprs.descriptions import may_test_types
 from optgrad.jaxprs.editing import call_edited, calling, edited
 from optgrad.jaxprs.fingerprints import digest, fingerprint
@@ -12,8 +21,8 @@ from optgrad.jaxprs.interpreter import (
     ELEMENTWISE,
     bind,
     call,
-    depends,
     equations,
+    has_tracers,
     inlined,
     interpret,
     is_key,
@@ -35,12 +44,14 @@ __all__ = [
     "Arithmetic",
     "NormalForm",
     "Tags",
+    "are_among",
     "bind",
     "call",
     "call_edited",
     "calling",
     "closed_over_arrays",
     "compiled",
+    "computed_from",
     "depends",
     "digest",
     "edited",
@@ -50,6 +61,7 @@ __all__ = [
     "for_any_device",
     "from_slices",
     "has_small_window",
+    "has_tracers",
     "hoisted",
     "in_blocks",
     "inlined",
@@ -63,6 +75,7 @@ __all__ = [
     "peak",
     "primitives",
     "propagate",
+    "result_axis",
     "settled",
     "size_of",
     "traffic",

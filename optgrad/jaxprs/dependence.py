@@ -1,16 +1,35 @@
-"""Which of a traced function's outputs depend on which inputs, seen through calls and loops."""
+"""Which values of a traced function depend on which."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from optgrad.jaxprs.interpreter import ScanParts, WhileParts, call
 
 Tags = frozenset[str]
 NO_TAGS: Tags = frozenset()
+
+
+def are_among(atoms: Sequence[Any], variables: set[Any]) -> list[bool]:
+    """For each input or output of an equation, whether it is one of `variables`."""
+    return [not isinstance(atom, Literal) and atom in variables for atom in atoms]
+
+
+def computed_from(jaxpr: Jaxpr, sources: Iterable[Any]) -> set[Any]:
+    """The source variables, and every variable of `jaxpr` that may depend on them."""
+    reached = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(are_among(eqn.invars, reached)):
+            reached.update(eqn.outvars)
+    return reached
+
+
+def depends(jaxpr: Jaxpr, sources: Iterable[Any]) -> bool:
+    """Whether any output may depend on the source variables."""
+    return any(are_among(jaxpr.outvars, computed_from(jaxpr, sources)))
 
 
 def _tags(value: Any) -> Tags:
@@ -65,6 +84,7 @@ def _rule(eqn: JaxprEqn, inputs: list[Any]) -> list[Tags]:
 def propagate(closed: ClosedJaxpr, tags: Sequence[Tags]) -> list[Tags]:
     """For each output, the tags of all the arguments that it may depend on.
 
-    It errs toward too many: an output without a tag is one that `vmap` would leave unmapped.
+    It sees through calls and loops, and errs toward too many: an output without a tag is one that
+    `vmap` would leave unmapped.
     """
     return list(map(_tags, call(closed, tags, _rule)))

@@ -6,8 +6,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from optgrad.jaxprs.dependence import depends
 from optgrad.jaxprs.editing import calling, without_dead_code
-from optgrad.jaxprs.interpreter import bind, depends, interpret
+from optgrad.jaxprs.interpreter import bind, interpret
 
 
 def _counted_axis(closed: ClosedJaxpr, index: Var, length: int) -> int | None:

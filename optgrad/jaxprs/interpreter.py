@@ -1,6 +1,6 @@
 """Traced functions: reading them, and running them under other rules."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +69,11 @@ def is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
+def has_tracers(values: Iterable[Any]) -> bool:
+    """Whether any value belongs to a trace, as a trace's constant does if it closed over one."""
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
 def bind(eqn: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
     """Apply an equation to new inputs, optionally with some of its parameters changed."""
     # The context holds the settings that it was traced under, such as the kind of random numbers.
@@ -119,7 +124,7 @@ def is_replayable(traced: ClosedJaxpr) -> bool:
         consts = jax.make_jaxpr(gradient)(*shapes).consts
     except jax.errors.UnexpectedTracerError:
         return False
-    return not any(isinstance(const, jax.core.Tracer) for const in consts)
+    return not has_tracers(consts)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -133,12 +138,3 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def primitives(jaxpr: Jaxpr) -> set[str]:
     """The names of the primitives, at any depth."""
     return {eqn.primitive.name for eqn in equations(jaxpr)}
-
-
-def depends(jaxpr: Jaxpr, sources: Collection[Any]) -> bool:
-    """Whether any output is computed from the source variables."""
-    reached = set(sources)
-    for eqn in jaxpr.eqns:
-        if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
-            reached.update(eqn.outvars)
-    return any(not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from optgrad import jaxprs
 
@@ -24,13 +24,11 @@ _OPAQUE = {"custom_vjp_call", "call_hi_primitive", "linear_call", "custom_transp
 
 def _dependents(jaxpr: Jaxpr, sources: Collection[Any]) -> Iterator[tuple[JaxprEqn, list[int]]]:
     """The equations that depend on the sources, each with the positions of the operands that do."""
-    reached = set(sources)
+    reached = jaxprs.computed_from(jaxpr, sources)
     for eqn in jaxpr.eqns:
-        operands = enumerate(eqn.invars)
-        live = [k for k, atom in operands if not isinstance(atom, Literal) and atom in reached]
-        if live:
-            reached.update(eqn.outvars)
-            yield eqn, live
+        is_live = jaxprs.are_among(eqn.invars, reached)
+        if any(is_live):
+            yield eqn, [position for position, live in enumerate(is_live) if live]
 
 
 def _is_jaxs_own(eqn: JaxprEqn) -> bool:

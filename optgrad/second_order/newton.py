@@ -13,8 +13,9 @@ from optgrad.second_order.hessian import of_leaves
 from optgrad.second_order.trust_region import Region, newton_step
 from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
 from optgrad.transforms.leaves import Tree
+from optgrad.transforms.order import Role
 from optgrad.transforms.search import loss_function
-from optgrad.transforms.stage import CountState, Role, Stage, stage
+from optgrad.transforms.stage import CountState, Stage, stage
 
 
 def _with_hessian(

@@ -8,14 +8,13 @@ the general method. It follows a custom derivative's function and not its rule, 
 have passed `custom_rules.are_regular`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from optgrad.jaxprs import CALLS, ELEMENTWISE, interpret
+from optgrad.jaxprs import CALLS, interpret, result_axis
 
 _ADDITIVE = {"add", "add_any", "sub"}
 # Linear in all their real operands together.
@@ -23,7 +22,6 @@ _LINEAR = _ADDITIVE | {
     *("neg", "convert_element_type", "copy", "select_n", "reduce_sum", "broadcast_in_dim"),
     *("reshape", "squeeze", "transpose", "slice", "gather", "concatenate", "pad", "split", "rev"),
 }
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
 
 
 class Layer(NamedTuple):
@@ -92,36 +90,9 @@ def _candidates(jaxpr: Jaxpr) -> dict[int, Layer]:
 
 def _moved_axis(eqn: JaxprEqn, position: int, axis: int) -> int | None:
     """The axis of the result whose slices each read only that slice of an operand's axis."""
-    name, params = eqn.primitive.name, eqn.params
+    sliced = [axis if place == position else None for place in range(len(eqn.invars))]
+    moved = result_axis(eqn, sliced)
     before, after = eqn.invars[position].aval.shape, eqn.outvars[0].aval.shape
-    dropped = params.get("axes" if name in _REDUCTIONS else "dimensions")
-    moved = None
-    if name in ELEMENTWISE:
-        moved = axis
-    elif (name in _REDUCTIONS or name == "squeeze") and axis not in (dropped or ()):
-        moved = axis - sum(each < axis for each in dropped or ())
-    elif name == "broadcast_in_dim":
-        moved = params["broadcast_dimensions"][axis]
-    elif name == "transpose":
-        moved = params["permutation"].index(axis)
-    elif name == "reshape" and params["dimensions"] is None:
-        alike = (a for a in range(len(after)) if math.prod(after[:a]) == math.prod(before[:axis]))
-        moved = next((a for a in alike if after[a] == before[axis]), None)
-    elif name == "slice" or (
-        name in ("concatenate", "split") and axis != params.get("dimension", params.get("axis"))
-    ):
-        moved = axis
-    elif name == "dot_general":
-        summed, batch = (each[position] for each in params["dimension_numbers"])
-        free = [a for a in range(len(before)) if a not in (*summed, *batch)]
-        if axis in batch:
-            moved = batch.index(axis)
-        elif axis in free:
-            moved = free.index(axis) + (len(after) - len(free) if position else len(batch))
-    elif name == "gather":
-        axes = params["dimension_numbers"]
-        if axis in axes.operand_batching_dims and not axes.offset_dims:
-            moved = axes.start_indices_batching_dims[axes.operand_batching_dims.index(axis)]
     return moved if moved is not None and after[moved] == before[axis] else None
 
 

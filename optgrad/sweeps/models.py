@@ -9,7 +9,7 @@ from optgrad.sweeps.manifest import blank_records
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.records import Records
 from optgrad.sweeps.run import from_host
-from optgrad.sweeps.task import Tree
+from optgrad.transforms.leaves import Tree
 
 
 def trained_models(plan: Plan, records: Records, row: int, seeds: list[int]) -> list[Tree]:

@@ -49,7 +49,7 @@ def _steps_from_slices(run: Run, tracer: RunTracer) -> Mapping[int | None, Trace
     except jax.errors.UnexpectedTracerError:
         return run.steps
     consts = (const for step in steps.values() for const in step.closed.consts)
-    return run.steps if any(isinstance(x, jax.core.Tracer) for x in consts) else steps
+    return run.steps if jaxprs.has_tracers(consts) else steps
 
 
 def _mean_over_batches(one_batch: Traced, count: int, budget: int) -> Traced:

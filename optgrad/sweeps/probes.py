@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.task import Tree
-from optgrad.transforms.leaves import trainable
+from optgrad.transforms.leaves import Tree, trainable
 
 Probes: TypeAlias = Mapping[str, Callable[..., Any]]
 

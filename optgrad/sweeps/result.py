@@ -23,7 +23,8 @@ from optgrad.sweeps.models import trained_models
 from optgrad.sweeps.plan import Plan
 from optgrad.sweeps.ranking import Best
 from optgrad.sweeps.records import Records
-from optgrad.sweeps.task import Tree, whole_number
+from optgrad.sweeps.task import whole_number
+from optgrad.transforms.leaves import Tree
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Tree: TypeAlias = Any
+from optgrad.transforms.leaves import Tree
 
 # By the prefix that its metrics get, the argument that holds each split.
 SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgrad import jaxprs
-from optgrad.sweeps.promotion import StateTypes
 from optgrad.sweeps.run import Traced, trace
-from optgrad.sweeps.task import SPLIT_NAMES, Task, Tree, check_alike, shape_differences
+from optgrad.sweeps.task import SPLIT_NAMES, Task, check_alike, shape_differences
 from optgrad.transforms.driving import descent_gradient
-from optgrad.transforms.leaves import restored
+from optgrad.transforms.leaves import Tree, restored
+from optgrad.transforms.promotion import StateTypes
 
 INDEX = jax.ShapeDtypeStruct((), jnp.int32)
 # These keep the keys of each step apart from those that `init` splits from the same seed.

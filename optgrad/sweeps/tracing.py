@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import optax
 
 from optgrad.sweeps.probes import Probes, observe
-from optgrad.sweeps.promotion import StateTypes
 from optgrad.sweeps.run import HEALTHY, Carry, Run, Traced, trace
 from optgrad.sweeps.task_tracing import INDEX, TaskTracer, scalar, trained
 from optgrad.transforms import driving
 from optgrad.transforms.leaves import restored
+from optgrad.transforms.promotion import StateTypes
+from optgrad.transforms.stage import is_stage
 
 
 @dataclasses.dataclass
@@ -40,7 +41,7 @@ class RunTracer:
 
     def _optimizer(self, numbers: Mapping[str, Any]) -> Any:
         optimizer = self.make_optimizer(**{name: numbers[name] for name in self.numbers})
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        if not is_stage(optimizer):
             raise TypeError(
                 "The optimizer function must return an Optax transformation, but returned "
                 f"{optimizer!r}."

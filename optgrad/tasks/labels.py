@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.task import Tree
-from optgrad.tasks.dataflow import has_tracers
+from optgrad.jaxprs import has_tracers
+from optgrad.transforms.leaves import Tree
 
 # The label that PyTorch and Hugging Face give to padding.
 PADDING = -100

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.sweeps.task import Tree, whole_number
+from optgrad.sweeps.task import whole_number
+from optgrad.transforms.leaves import Tree
 
 Initializer = Callable[..., jax.Array]
 

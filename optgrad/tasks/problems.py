@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.task import Task, Tree, whole_number
+from optgrad.sweeps.task import Task, whole_number
 from optgrad.tasks import datasets, networks
 from optgrad.tasks.networks import HE, Initializer, Network, dense
 from optgrad.tasks.supervised import supervised
+from optgrad.transforms.leaves import Tree
 
 
 def _task(network: Network, splits: datasets.Splits, batch_size: int | None) -> Task:

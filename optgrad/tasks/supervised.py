@@ -5,9 +5,10 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 
-from optgrad.sweeps.task import Task, Tree
+from optgrad.sweeps.task import Task
 from optgrad.tasks.labels import Labels
 from optgrad.tasks.scoring import Scoring
+from optgrad.transforms.leaves import Tree
 
 
 class Options(TypedDict, total=False):

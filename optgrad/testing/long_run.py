@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.testing.trials import Tree, is_float, random_like, show, update
+from optgrad.testing.trials import is_float, random_like, show, update
+from optgrad.transforms.leaves import Tree
 
 # An eager step costs as much as hundreds of compiled ones, so they are taken only around a few
 # steps. Nearly every period that people choose divides one of these.

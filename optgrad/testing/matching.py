@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import optax
 
-from optgrad.testing.trials import Tree, random_like, update
+from optgrad.testing.trials import random_like, update
+from optgrad.transforms.leaves import Tree
 
 _SHAPES = (
     {"w": (4, 3), "b": (3,)},

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from optgrad.testing.subject import Subject
-from optgrad.testing.trials import Tree, show, stepped, update
+from optgrad.testing.trials import show, stepped, update
+from optgrad.transforms.leaves import Tree
 
 # The squares of these underflow float32, and come near its top.
 _TINY, _HUGE = 1e-30, 1e18

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgrad.testing.long_run import GRADIENTS, History, LongRun
-from optgrad.testing.trials import Tree, show, stepped, update
+from optgrad.testing.trials import show, stepped, update
+from optgrad.transforms.leaves import Tree
 
 _PARAMS = {"b": [0.5, -1.5], "w": [[1.0, -2.0], [0.25, 3.0], [-0.75, 2.0]]}
 # Round gradients would cancel exactly under round decays, and put a sign on its discontinuity.

@@ -1,14 +1,13 @@
 """Run a transformation on given gradients."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgrad.transforms.leaves import Tree
 from optgrad.transforms.stage import with_extra_args
-
-Tree: TypeAlias = Any
 
 
 def is_float(leaf: Any) -> bool:

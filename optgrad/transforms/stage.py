@@ -13,8 +13,7 @@ import optax
 
 from optgrad.transforms.hyperparameters import Count, checked, is_concrete
 from optgrad.transforms.leaves import Tree, has_dtype, is_none, leafwise, restored, trainable, widen
-from optgrad.transforms.order import Mark, Marks, in_branches
-from optgrad.transforms.order import Role as Role
+from optgrad.transforms.order import Mark, Marks, Role, in_branches
 
 P = ParamSpec("P")
 S = TypeVar("S", bound="Stage")

@@ -42,6 +42,17 @@ def test_optimizers_get_the_extra_arguments_that_they_want_and_no_others():
     np.testing.assert_allclose(solution.params, 2, atol=1e-3)
 
 
+def test_lookahead_follows_its_fast_weights():
+    optimizer = optax.lookahead(optax.sgd(0.1), 3, 0.5)
+    params = optax.LookaheadParams.init_synced(jnp.zeros(2))
+    state = optimizer.init(params)
+    for _ in range(7):
+        updates, state = optimizer.update(2 * (params.fast - 2), state, params)
+        params = optax.apply_updates(params, updates)
+    found = og.minimize(bowl, jnp.zeros(2), optimizer, max_steps=7)
+    np.testing.assert_allclose(found.params, params.fast, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
@@ -50,13 +61,9 @@ def test_optimizers_get_the_extra_arguments_that_they_want_and_no_others():
         (optax.MultiSteps, "function MultiSteps, "),
         (0.1, "Optax transformation, .* type float"),
         ((1.0, 2.0), "go in args="),
-        (optax.lookahead(optax.sgd(0.1), 3, 0.5), "two sets of parameters"),
-        (
-            with_state(0, lambda state, g: state + g),
-            r"state changes from int32\[\] to float32\[2\]",
-        ),
-        (with_state(None, lambda state, g: g), "state changes from PyTreeDef"),
-        (with_state({"mode": "fast"}, lambda state, g: state), r"state\['mode'\] is 'fast'"),
+        (with_state(0, lambda state, g: state + g), r"changes shape .* \(\) to \(2,\)"),
+        (with_state(None, lambda state, g: g), "changes its structure"),
+        (with_state({"mode": "fast"}, lambda state, g: state), r"\['mode'\] is 'fast'"),
     ],
 )
 def test_clear_refusals(optimizer, message):

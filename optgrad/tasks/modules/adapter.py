@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.sweeps.task import Task, Tree
-from optgrad.tasks.dataflow import has_tracers
+from optgrad.jaxprs import has_tracers
+from optgrad.sweeps.task import Task
 from optgrad.tasks.modules.buffers import Buffers, find_buffers
 from optgrad.tasks.supervised import Objective, as_pair
+from optgrad.transforms.leaves import Tree
 
 
 class Adapter(Protocol):

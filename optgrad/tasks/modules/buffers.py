@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from optgrad.sweeps.task import Tree
-from optgrad.tasks.dataflow import are_among, computed_from
+from optgrad.jaxprs import are_among, computed_from
+from optgrad.transforms.leaves import Tree
 
 
 class _StateWithBuffers(NamedTuple):

@@ -7,12 +7,13 @@ from typing import Any, Unpack
 
 import jax
 
-from optgrad.sweeps.task import Task, Tree, count_examples
+from optgrad.sweeps.task import Task, count_examples
 from optgrad.tasks.modules.adapter import module_task
 from optgrad.tasks.modules.calls import Call, evaluation_key, keys_for, without_keys_if_possible
 from optgrad.tasks.modules.makers import check_maker, trace_maker
 from optgrad.tasks.modules.modes import in_mode
 from optgrad.tasks.supervised import Objective, Options
+from optgrad.transforms.leaves import Tree
 
 _USUAL_AXIS_NAME = "batch"
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from optgrad.sweeps.task import Task, Tree
+from optgrad.sweeps.task import Task
 from optgrad.tasks.modules.adapter import blank_batch, first_batch, module_task
 from optgrad.tasks.modules.calls import evaluation_key
 from optgrad.tasks.modules.linen_calls import LinenCall
 from optgrad.tasks.modules.linen_needs import Trial, find_needs
 from optgrad.tasks.supervised import Objective, Options
+from optgrad.transforms.leaves import Tree
 
 # A variable's collection, the names of the modules down to its owner, and its own name.
 Path: TypeAlias = tuple[str, ...]

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from optgrad.sweeps.task import Tree
 from optgrad.tasks.modules.calls import Call, keys_for, without_keys_if_possible
 from optgrad.tasks.modules.modes import flag_value, in_mode, is_flag
+from optgrad.transforms.leaves import Tree
 
 
 def _is_flax_layer(module: Any) -> bool:

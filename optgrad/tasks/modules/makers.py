@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from optgrad.sweeps.task import Tree
-from optgrad.tasks.dataflow import has_tracers
+from optgrad.jaxprs import has_tracers
+from optgrad.transforms.leaves import Tree
 
 T = TypeVar("T")
 

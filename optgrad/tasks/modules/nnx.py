@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from optgrad.jaxprs import is_key
-from optgrad.sweeps.task import Task, Tree
-from optgrad.tasks.dataflow import has_tracers
+from optgrad.jaxprs import has_tracers, is_key
+from optgrad.sweeps.task import Task
 from optgrad.tasks.modules.adapter import module_task
 from optgrad.tasks.modules.calls import Call, evaluation_key, keys_for, without_keys_if_possible
 from optgrad.tasks.modules.makers import check_maker, trace_maker
 from optgrad.tasks.modules.modes import check_mode_is_no_string, flag_value, is_flag, switched
 from optgrad.tasks.supervised import Objective, Options
+from optgrad.transforms.leaves import Tree
 
 # Stands for the streams that a model holds, beside the arguments that take keys.
 _HELD_STREAMS = "held"

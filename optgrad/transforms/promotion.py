@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.task import Tree
+from optgrad.transforms.leaves import Tree
 
 
 def _type_of(value: Any) -> jax.ShapeDtypeStruct:
@@ -46,8 +46,15 @@ class StateTypes:
         """The leaves of the initial state, in the types known so far."""
         leaves, structure = jax.tree.flatten_with_path(state)
         if self.structure is None:
-            self.structure, self.types = structure, [_type_of(leaf) for _, leaf in leaves]
             self.paths = [jax.tree_util.keystr(path) for path, _ in leaves]
+            for path, (_, leaf) in zip(self.paths, leaves, strict=True):
+                if not (isinstance(leaf, int | float | complex) or hasattr(leaf, "dtype")):
+                    raise TypeError(
+                        f"{self.name} can hold only arrays and numbers, but "
+                        f"{path or 'its only leaf'} is {leaf!r}. Keep that in a closure or a "
+                        "static field."
+                    )
+            self.structure, self.types = structure, [_type_of(leaf) for _, leaf in leaves]
         return self._cast([leaf for _, leaf in leaves])
 
     def following(self, state: Tree) -> list[jax.Array]:
