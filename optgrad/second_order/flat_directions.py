@@ -18,7 +18,7 @@ from jax import lax
 from optgrad.second_order import slow_falls
 from optgrad.second_order.derivatives import OfVector
 from optgrad.second_order.factorization import epsilon
-from optgrad.second_order.local_model import Model, random_like
+from optgrad.second_order.local_model import Model
 from optgrad.second_order.neighbours import MARGIN, shortest_distances
 from optgrad.second_order.saturation import unsaturated_gradient
 from optgrad.second_order.valleys import GROWTH, Ground, follow_valleys
@@ -128,12 +128,11 @@ def _falls_short(
 def search_flat_directions(
     loss: OfVector, product: OfVector, ground: Ground, model: Model
 ) -> Findings:
-    """Follow the model's directions and four more. `product` multiplies by the Hessian."""
+    """Follow the model's directions and three more. `product` multiplies by the Hessian."""
     position, units = ground.point.position, ground.units
     unsaturated = unsaturated_gradient(loss, position)
-    anywhere, outward = random_like(position) * units.sizes, position
     plateau = _plateau_direction(ground, unsaturated)
-    others = jnp.stack([anywhere, outward, slow_falls.undamped_step(product, ground), plateau])
+    others = jnp.stack([position, slow_falls.undamped_step(product, ground), plateau])
     directions = jnp.vstack([model.directions, units.stretched(others)])
     rays = jnp.vstack([directions, -directions])
     # No curvature is known for the directions that are not the model's.

@@ -123,8 +123,8 @@ class Model(NamedTuple):
         step: The Newton step, with the Hessian's diagonal raised by `shift`.
         gain: The fall in the loss that the step should bring.
         directions: Rows that are stretched to the variables' sizes, or zero. In order: the step;
-            a random mix of the flattest directions; the flattest for the variables' sizes; the
-            flat part of the way out from the origin; and one that curves down.
+            a random mix of the flattest directions; the flattest for the variables' sizes; a
+            random one; the flat part of the way out from the origin; and one that curves down.
         curvatures: The second derivative along each.
         shift: What makes the scaled Hessian positive definite, up to the most that was allowed.
         is_solved: Whether the equations behind all this were solved.
@@ -189,6 +189,8 @@ def model_at(
     start = jnp.zeros((4, point.size), point.dtype), no_shift, jnp.asarray(True)
     solutions, shift, is_solved = lax.fori_loop(jnp.int32(0), jnp.int32(4), solve_next, start)
     step = solutions[0] / scale
-    directions = units.stretched(jnp.vstack([solutions, shift.cause]) / scale)
+    anywhere = random_like(point) * units.sizes * scale
+    rows = jnp.vstack([solutions[:3], anywhere, solutions[3], shift.cause])
+    directions = units.stretched(rows / scale)
     curvatures = lax.map(lambda direction: direction @ hessian.product(direction), directions)
     return Model(step, -gradient @ step / 2, directions, curvatures, shift.size, is_solved)

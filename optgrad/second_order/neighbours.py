@@ -16,7 +16,10 @@ MARGIN = 8
 # The rows of the trials. Those before these two change only the variables' last digits.
 _DOWNHILL, _STEP = 3, 4
 # The model is checked along this many of its directions, so many Newton steps to either side.
-_CHECKED_DIRECTIONS, _CHECKED_STEPS = 3, 8
+_CHECKED_DIRECTIONS, _CHECKED_STEPS = 4, 8
+# The last of them is random, and so about as steep as any. Beside a pole, the slope along it turns
+# by less than this share of what its curvature predicts.
+_LEAST_SMOOTH_TURN = 1 / 64
 
 
 class Point(NamedTuple):
@@ -59,6 +62,9 @@ class Neighbours(NamedTuple):
         slope_persists: Whether it leaves much of that slope, which is more than rounding.
         has_own_slope: For each variable, whether it has a slope that only moving it can remove.
         confirms_model: Whether the slopes turn upward on all sides, as steeply as predicted.
+        is_beside_a_pole: Whether the curvature is far greater at the point than right beside it.
+        slope_outlasts_model: Whether a slope persists where the Hessian is lost in its rounding,
+            and would lead to a visible fall.
     """
 
     rounding: Rounding
@@ -69,6 +75,8 @@ class Neighbours(NamedTuple):
     slope_persists: jax.Array
     has_own_slope: jax.Array
     confirms_model: jax.Array
+    is_beside_a_pole: jax.Array
+    slope_outlasts_model: jax.Array
 
 
 class _Trials(NamedTuple):
@@ -144,12 +152,17 @@ def visit_neighbours(loss: OfVector, point: Point, units: Units, model: Model) -
     )
     # A curvature as small as the shift says that the Newton step is too short along it.
     shift_along = model.shift * jnp.sum((units.scale * directions) ** 2, axis=1)
-    is_confirmed = is_as_predicted & (curvatures > MARGIN * shift_along)
+    is_resolved = curvatures > MARGIN * shift_along
+    is_confirmed = is_as_predicted & is_resolved
+    least_turn = _LEAST_SMOOTH_TURN * predicted_turns[-1]
+    fails_to_turn = (turns.reshape(2, -1)[:, -1] < least_turn).all()
 
     # What is left of the slope along the step: over the last digits, and at the step's end.
     beside = trials.gradients[: _STEP + 1]
     shares_left = beside @ directions[0] / (point.gradient @ directions[0])
     is_real = (abs(shares_left[:_STEP] - 1) < 1 / 4).all()
+    slope_persists = is_real & (shares_left[_STEP] >= 1 / 4)
+    is_slope_visible = -point.gradient @ directions[0] > MARGIN * rounding.total
     # A variable's slope is not its own if it is rounding, or if it goes when the others move.
     is_kept = abs(beside - point.gradient) < 3 / 4 * abs(point.gradient)
     has_moved = abs(model.step) > eps**0.25 * units.sizes
@@ -169,7 +182,9 @@ def visit_neighbours(loss: OfVector, point: Point, units: Units, model: Model) -
         still_to_fall=still_to_fall,
         next_is_lower=trials.rises[_DOWNHILL] < -rounding.arithmetic,
         step_succeeds=step_is_safe & (abs(shares_left[_STEP]) < 1 / 4),
-        slope_persists=is_real & (shares_left[_STEP] >= 1 / 4),
+        slope_persists=slope_persists,
         has_own_slope=is_kept[:_STEP].all(axis=0) & (is_kept[_STEP] | has_moved),
         confirms_model=(is_confirmed | ~directions.any(axis=1)).all(),
+        is_beside_a_pole=fails_to_turn & (least_turn > rounding.total),
+        slope_outlasts_model=slope_persists & is_slope_visible & ~is_resolved[0],
     )

@@ -99,8 +99,8 @@ def _is_near(
     return has_little_to_gain | has_arrived | (is_at_last_digit & journey.is_over)
 
 
-def _is_mostly_rounding(point: Point, near: Neighbours) -> jax.Array:
-    """Whether the loss has too few digits to judge flat directions by, without being all but 0."""
+def _defeats_search(point: Point, near: Neighbours) -> jax.Array:
+    """Whether the loss is too rough or too sharp to search, without being all but 0."""
     rounding, size = near.rounding, abs(point.value)
     has_few_digits = (rounding.farther_out > _UNCONFIRMED_SHARE * size) | (
         rounding.variables > size
@@ -108,7 +108,8 @@ def _is_mostly_rounding(point: Point, near: Neighbours) -> jax.Array:
     all_but_zero = jnp.clip(
         MARGIN * rounding.total, precision_for(0, point.position), _MOST_FOR_ZERO
     )
-    return has_few_digits & (size > all_but_zero)
+    is_too_sharp = near.is_beside_a_pole | near.slope_outlasts_model
+    return (has_few_digits | is_too_sharp) & (size > all_but_zero)
 
 
 def judge(
@@ -154,7 +155,7 @@ def judge(
         (found.is_level, Verdict.LEVEL),
         (found.is_lower & near.slope_persists, Verdict.NOT_STATIONARY),
         (found.is_lower, Verdict.SADDLE),
-        (is_doubtful & _is_mostly_rounding(point, near), Verdict.UNRESOLVED),
+        (is_doubtful & _defeats_search(point, near), Verdict.UNRESOLVED),
     ]
     holds, verdicts = zip(*objections, strict=True)
     first = jnp.select(holds, list(map(jnp.int32, verdicts)), jnp.int32(Verdict.MINIMUM))

@@ -144,3 +144,23 @@ def test_it_says_when_the_products_run_out(monkeypatch):
     solution = og.minimize(lambda x: jnp.sum(jnp.cumsum(x) ** 2), jnp.zeros(8), og.sgd(0.01))
     assert not solution.converged
     assert "cannot tell, since the Hessian" in solution.reason
+
+
+def test_a_fit_that_is_drawn_into_a_pole_has_not_converged(x64):
+    # Where the numerator and the denominator both vanish at one input, the model can take any
+    # value there. The loss falls toward that point in an ever narrower valley.
+    rng, x = np.random.default_rng(1), 4 / np.arange(1, 12) ** 1.5
+    y = 0.2 * (x**2 + 0.2 * x) / (x**2 + 0.1 * x + 0.15) + 0.005 * rng.standard_normal(11)
+
+    def loss(p):
+        return jnp.sum((p[0] * (x**2 + p[1] * x) / (x**2 + p[2] * x + p[3]) - y) ** 2)
+
+    starts = 35 * np.exp(0.7 * rng.standard_normal((300, 4)))
+    solve = jax.jit(lambda start: og.minimize(loss, start, max_steps=300), compiler_options=QUICKLY)
+    ends = [solve(start) for start in starts]
+    denominators = np.array([x**2 + end.params[2] * x + end.params[3] for end in ends])
+    is_at_pole = abs(denominators).min(axis=1) < 1e-7
+    converged = np.array([end.converged for end in ends])
+    assert is_at_pole.sum() > 3
+    assert converged.sum() > 3
+    assert not converged[is_at_pole].any()
