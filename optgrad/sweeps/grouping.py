@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from optgrad import jaxprs
 from optgrad.sweeps.agreement import Agreement
+from optgrad.sweeps.collector import collector_paused
 from optgrad.sweeps.configs import Configs, describe, given, taken_by
 from optgrad.sweeps.group import Group
 from optgrad.sweeps.hardware import Hardware
@@ -104,6 +105,7 @@ class _Grouper:
         own = {name: numbers[name] for name in taken_by(optimizer, numbers)}
         return RunTracer(task, optimizer, own, list(sizes), self.settings.probes)
 
+    @collector_paused()
     def trace(self, rows: NDArray[np.intp], numbers: Mapping[str, Any]) -> _Trial:
         """Trace the rows' run, with tracers of the types in `numbers` for those axes."""
         values = self.configs.values(rows[0])
@@ -137,6 +139,7 @@ class _Grouper:
             x for f, names in taken.items() if names and jaxprs.may_test_types(f) for x in names
         }
 
+    @collector_paused()
     def attempt(self, rows: NDArray[np.intp], traced: list[str]) -> _Trial:
         """The run with these axes traced, and the rows for which it equals the plain one."""
         axes, codes = self.configs.axes, self.configs.codes
@@ -168,13 +171,16 @@ class _Grouper:
             reasons.append(_DISAGREES)
         raise _UntraceableError(reasons[0])
 
+    @collector_paused()
     def group(self, trial: _Trial, reasons: Mapping[str, str]) -> Group:
         tracer, source, rows = trial
         task, settings = tracer.task.task, self.settings
         if settings.seeds > 1:
             tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
-        run = prepared(source, tracer, columns, self.hardware)
+        steps, last_batch = settings.batches(task)
+        evaluations = len(rows) * settings.seeds * settings.evaluations({steps})
+        run = prepared(source, tracer, columns, self.hardware, evaluations)
         planned = len(rows)
         if settings.prune and self.hardware.is_cpu:
             # One program serves every round if it is narrow enough for the last.
@@ -191,7 +197,8 @@ class _Grouper:
             run,
             jaxprs.closed_over_arrays([each.closed for each in source.functions]),
             self.hardware.width(run, planned, settings.seeds, task.examples, settings.chunk_size),
-            *settings.batches(task),
+            steps,
+            last_batch,
             settings,
             functools.partial(self.trace_plain, rows[0]),
         )

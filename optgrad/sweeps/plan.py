@@ -89,7 +89,7 @@ class Plan:
     def result_bytes(self) -> int:
         """The host memory that the results will take."""
         lengths = {group.steps for group in self.groups}
-        values = len(self.metrics) * _evaluations(self.settings, lengths)
+        values = len(self.metrics) * self.settings.evaluations(lengths)
         return _result_bytes(self.runs, values + len(self.probes) * max(lengths))
 
     @property
@@ -120,11 +120,6 @@ class Plan:
             f"{_size(self.result_bytes)} for the results"
         )
         return "\n".join(lines)
-
-
-def _evaluations(settings: Settings, lengths: set[int]) -> int:
-    regular = max(lengths) // settings.eval_every + 1 if settings.eval_every else 0
-    return regular + len(lengths) * (1 + (settings.prune.rounds if settings.prune else 0))
 
 
 def _result_bytes(runs: int, values_per_run: int) -> int:
@@ -244,7 +239,7 @@ def plan(
     spaces = _spaces(space, optimizers)
     # A first bound, since even the table of a vast space would not fit.
     least_runs = max(each.size for each in spaces.values()) * settings.seeds
-    _check_fits(_result_bytes(least_runs, _evaluations(settings, {steps or epochs or 0})))
+    _check_fits(_result_bytes(least_runs, settings.evaluations({steps or epochs or 0})))
     configs, hardware = tabulate(make_task, optimizers, spaces, axis), Hardware.detect()
     # `learning_rate` is often both an axis and a probe.
     renamed = {f"probe_{k}" if k in configs.axes else k: v for k, v in settings.probes.items()}

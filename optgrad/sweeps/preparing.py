@@ -11,7 +11,7 @@ from jax import lax
 
 from optgrad import jaxprs
 from optgrad.sweeps import mapping
-from optgrad.sweeps.cpu import column_major, labels, products
+from optgrad.sweeps.cpu import column_major, kernels, labels, products
 from optgrad.sweeps.hardware import Hardware
 from optgrad.sweeps.run import Columns, Run, Traced, trace
 from optgrad.sweeps.task import Task
@@ -93,12 +93,14 @@ def _changed(run: Run, change: Callable[[Traced], Traced]) -> Run:
     )
 
 
-def _with_whole_evaluations(run: Run, hardware: Hardware) -> Run:
+def _with_whole_evaluations(run: Run, hardware: Hardware, count: int) -> Run:
     """The run, with each evaluation taking a whole split in bounded memory."""
-    evaluations, edits = {}, [jaxprs.windows_from_slices] if hardware.is_cpu else []
+    evaluations = {}
     for split, traced in run.evaluations.items():
         if split == "train" and run.generated_batches:
             traced = _mean_over_batches(traced, run.generated_batches, hardware.block_bytes)
+        is_brief = hardware.seconds(traced, count) < kernels.BRIEF_EVALUATION_SECONDS
+        edits = [jaxprs.windows_from_slices] if hardware.is_cpu and not is_brief else []
         # Slices add to the footprint. A window that is too large for them may fit once in blocks.
         evaluations[split] = _edited(
             _bounded(_edited(traced, *edits), hardware.block_bytes), *edits
@@ -117,14 +119,19 @@ def _for_a_cpu(run: Run, task: Task) -> Run:
     return dataclasses.replace(run, is_reversed=is_reversed)
 
 
-def prepared(run: Run, tracer: RunTracer, columns: Columns, hardware: Hardware) -> Run:
-    """The run for the configurations in `columns`. Only the rounding of its results differs."""
+def prepared(
+    run: Run, tracer: RunTracer, columns: Columns, hardware: Hardware, evaluations: int
+) -> Run:
+    """The run for the configurations in `columns`. Only the rounding of its results differs.
+
+    `evaluations` is how many of them there will be in all, which decides what is worth compiling.
+    """
     if hardware.is_cpu:
         run = dataclasses.replace(run, steps=_steps_from_slices(run, tracer))
     run = _changed(run, lambda x: dataclasses.replace(x, closed=jaxprs.for_any_device(x.closed)))
     with jax.set_mesh(None):
         run = _changed(run, lambda each: _edited(each, mapping.loop_where_vmap_differs))
-        run = _with_whole_evaluations(run, hardware)
+        run = _with_whole_evaluations(run, hardware, evaluations)
         run = _changed(run, lambda each: _with_numbers(each, columns))
         run = _for_a_cpu(run, tracer.task.task) if hardware.is_cpu else run
     return dataclasses.replace(run, varies=mapping.carry_tags(run))

@@ -22,6 +22,11 @@ class Settings(NamedTuple):
         """Where each round ends in a run of this length. Without pruning there is one round."""
         return [*(self.prune.rungs(steps) if self.prune else []), steps]
 
+    def evaluations(self, lengths: set[int]) -> int:
+        """The most times that a run is evaluated, among runs of these lengths."""
+        regular = max(lengths) // self.eval_every + 1 if self.eval_every else 0
+        return regular + len(lengths) * (1 + (self.prune.rounds if self.prune else 0))
+
     def batches(self, task: Task) -> tuple[int, int | None]:
         """The number of updates, and the size of the last batch."""
         if self.epochs and callable(task.train):

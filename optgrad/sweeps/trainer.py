@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from optgrad.sweeps import chunks, programs
 from optgrad.sweeps.batches import batch_order
 from optgrad.sweeps.chunks import Chunk
+from optgrad.sweeps.collector import collector_paused
 from optgrad.sweeps.group import Group
 from optgrad.sweeps.hardware import Hardware, Width
 from optgrad.sweeps.layout import Layout
@@ -65,6 +66,7 @@ _all_finite_on_device = jax.jit(functools.partial(_all_finite, jnp), static_argn
 class Trainer:
     """A group's programs and data on one device. Any number of threads may use it at once."""
 
+    @collector_paused()
     def __init__(
         self,
         group: Group,

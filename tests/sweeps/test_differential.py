@@ -9,6 +9,7 @@ import pytest
 
 import optgrad as og
 from optgrad.sweeps import engine, hardware, pacing, trainer
+from optgrad.sweeps.cpu import kernels
 from tests import plain
 from tests.sweeps.generated import OPTIMIZERS, pick, task_function
 from tests.toys import sweep
@@ -61,6 +62,8 @@ def test_a_random_sweep_equals_a_plain_loop(case, monkeypatch, tmp_path):
         monkeypatch.setattr(hardware.Hardware, "is_cpu", False)
     if rng.random() < 0.2:
         monkeypatch.setattr(engine, "_KEPT_BYTES", 0)
+    if rng.random() < 0.6:
+        monkeypatch.setattr(kernels, "BRIEF_EVALUATION_SECONDS", 0)
     has_x64, arguments = rng.random() < 0.5, (task, optimizer, og.grid(**space))
     with (
         jax.enable_x64(has_x64),

@@ -1,5 +1,6 @@
 """Ctrl-C ends a sweep cleanly, wherever it lands."""
 
+import gc
 import signal
 import time
 
@@ -68,3 +69,19 @@ def test_presses_during_a_save_lose_nothing(press, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         sweep(parabola(), sgd, og.grid(lr=[0.1]), steps=1, store=tmp_path)
     assert og.load(tmp_path).is_complete
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was_found(is_enabled):
+    def failing(learning_rate):
+        raise KeyboardInterrupt
+
+    space = og.grid(learning_rate=[0.01, 0.02])
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        sweep(og.tasks.bowl(), og.sgd, space, steps=2)
+        with pytest.raises(KeyboardInterrupt):
+            sweep(og.tasks.bowl(), failing, space, steps=2)
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

@@ -15,7 +15,7 @@ from optgrad.sweeps.cpu import products, threefry
 # tens of times slower), or not worth the better code generator (it then runs up to twice as slow).
 _UNOPTIMIZED_SECONDS, _QUICK_SECONDS = 0.001, 1.5
 # An evaluation that runs for less than this loses more in compiling our kernels than they save.
-_PLAIN_EVALUATION_SECONDS = 0.2
+BRIEF_EVALUATION_SECONDS = 0.2
 # From this size on, XLA hands a reduction and the arithmetic before it to a library, which is slow
 # at the arithmetic.
 _LIBRARY_REDUCTION = 4096
@@ -24,7 +24,8 @@ _LIBRARY_REDUCTION = 4096
 def compiler_options(seconds: float) -> dict[str, Any]:
     """Options for a program that will run for about this long in all."""
     options = {
-        "xla_cpu_prefer_vector_width": 512,
+        # The wider vectors run up to a tenth faster, and take a sixth longer to compile.
+        "xla_cpu_prefer_vector_width": 256 if seconds < _QUICK_SECONDS else 512,
         # Higher levels unroll more, which can double the time to compile and runs no faster.
         "xla_backend_optimization_level": int(seconds > _UNOPTIMIZED_SECONDS),
         # Some versions drop optimization barriers before fusion, which is where ours are needed.
@@ -57,4 +58,4 @@ def choose_kernels(jaxpr: Jaxpr) -> list[JaxprEqn]:
 
 def edit_for_evaluation(seconds: float) -> Callable[[Jaxpr], list[JaxprEqn]]:
     """The edit for an evaluation that will run for about this long in all."""
-    return choose_kernels if seconds > _PLAIN_EVALUATION_SECONDS else one_matrix_at_a_time
+    return choose_kernels if seconds > BRIEF_EVALUATION_SECONDS else one_matrix_at_a_time
