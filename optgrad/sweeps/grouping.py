@@ -175,6 +175,7 @@ class _Grouper:
     def group(self, trial: _Trial, reasons: Mapping[str, str]) -> Group:
         tracer, source, rows = trial
         task, settings = tracer.task.task, self.settings
+        tracer.check_is_repeatable(source)
         if settings.seeds > 1:
             tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})

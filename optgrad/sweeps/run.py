@@ -70,6 +70,13 @@ class Traced:
         """What the function computes when its hyperparameters have the values in `columns`."""
         return jaxprs.normal_form(self.closed, [columns[axis] for axis in self.axes], arithmetic)
 
+    def agrees_with(self, other: "Traced") -> bool:
+        """Whether two traces of a function agree, which they do not if it draws from NumPy."""
+        ours, theirs = (x.normal_form(dict.fromkeys(x.axes, np.ones(()))) for x in (self, other))
+        return ours.structure == theirs.structure and np.array_equal(
+            ours.scalars, theirs.scalars, equal_nan=True
+        )
+
     def __call__(self, *arguments: Any) -> Any:
         results = jaxprs.call(self.closed, jax.tree.leaves(arguments))
         return jax.tree.structure(self.outputs).unflatten(results)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optgrad import jaxprs
 from optgrad.sweeps.run import Traced, trace
@@ -64,16 +63,6 @@ def _batch_shapes(data: Tree, size: int | None) -> list[jax.ShapeDtypeStruct]:
     ]
 
 
-def _are_same(first: Traced, second: Traced) -> bool:
-    """Whether two traces of a function agree, which they do not if it draws from NumPy."""
-    one, other = (
-        each.normal_form(dict.fromkeys(each.axes, np.ones(()))) for each in (first, second)
-    )
-    return one.structure == other.structure and np.array_equal(
-        one.scalars, other.scalars, equal_nan=True
-    )
-
-
 def _generated_batch(generate: Callable[[jax.Array], Tree]) -> Tree:
     """The shapes of a generated batch, or an error if a compiled loop would repeat one batch."""
     key = jax.eval_shape(jax.random.key, 0)
@@ -81,7 +70,7 @@ def _generated_batch(generate: Callable[[jax.Array], Tree]) -> Tree:
     jaxpr = first.closed.jaxpr
     if not (jaxpr.effects or jaxprs.depends(jaxpr, jaxpr.invars)):
         problem = "ignores its key"
-    elif not _are_same(first, second):
+    elif not first.agrees_with(second):
         problem = "gives other values each time that it is called with one key"
     else:
         return first.outputs
@@ -149,11 +138,22 @@ class TaskTracer:
         """Refuse an `init` that draws its weights from something other than its key."""
         jaxpr = self.init_model.closed.jaxpr
         uses_key = jaxprs.depends(jaxpr, jaxpr.invars[-1:])
-        if not (uses_key or _are_same(self.init_model, self._trace_init_model())):
+        if not (uses_key or self.init_model.agrees_with(self._trace_init_model())):
             raise ValueError(
                 "init ignores its key, and gives other values each time. It is traced once, so all "
                 "seeds would start alike. Draw the weights with jax.random and the key."
             )
+
+    @functools.cached_property
+    def is_loss_repeatable(self) -> bool:
+        """Whether the training loss computes the same thing each time that it is traced."""
+
+        def loss(numbers: Any, seed: Any, t: Any, model: list[Any], data: Any) -> Any:
+            batch, key = self.batch_and_key(numbers, seed, t, data)
+            return self._loss(self._task(numbers), self.parts(model), batch, key)[0]
+
+        inputs = INDEX, INDEX, self.init_model.outputs, self.batch_shapes(self.task.batch_size)
+        return trace(loss, self.numbers, *inputs).agrees_with(trace(loss, self.numbers, *inputs))
 
     def _count_generated_batches(self) -> int:
         batch = _generated_batch(self.task.train)

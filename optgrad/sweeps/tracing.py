@@ -112,6 +112,21 @@ class RunTracer:
         jaxpr = traced.closed.jaxpr
         return None if jaxpr.outvars == jaxpr.invars[: len(jaxpr.outvars)] else traced
 
+    def check_is_repeatable(self, run: Run) -> None:
+        """Refuse a step that would differ each time that Python ran it, since it is traced once."""
+        if not self.task.is_loss_repeatable:
+            culprit = "loss"
+        # An optimizer with traced numbers has already been compared with other traces of itself.
+        elif not (self.numbers or run.step.agrees_with(self.trace_steps()[self.batch_sizes[0]])):
+            culprit = "optimizer, or a probe,"
+        else:
+            return
+        raise ValueError(
+            f"The {culprit} computes something else each time that it is called, as it does if it "
+            "draws from NumPy. It is traced once, so every step would get the same values. Draw "
+            "them with jax.random and a key, and keep counters in the state."
+        )
+
     def run(self) -> Run:
         while True:
             self._state.has_widened = False

@@ -80,6 +80,15 @@ BAD = {
     "init ignores its key": lambda: run(
         og.Task(lambda key: np.random.rand(3), lambda w, batch, key: w.sum()), seeds=2
     ),
+    "The loss computes something else": lambda: run(
+        og.Task(lambda key: 1.0, lambda x, batch, key: (x - np.random.rand()) ** 2)
+    ),
+    "The optimizer, or a probe, computes": lambda: og.plan(
+        regression(),
+        lambda lr: og.per_leaf(lambda g: np.random.rand(*g.shape) - lr * g),
+        og.grid(lr=[0.1, 0.2]),
+        steps=1,
+    ),
     "epochs=3 needs examples": lambda: run(generating(generate), steps=None, epochs=3),
     "train is an iterator": lambda: regression(train=iter([(X, Y)])),
     "uses its key in evaluation": lambda: run(
