@@ -1,41 +1,44 @@
 """Composable JAX optimizers, and fast sweeps over their hyperparameters."""
 
 from optgrad import tasks, testing
-from optgrad.gradient_check import GradientCheck, check_gradient
-from optgrad.minimization import Solution, minimize
-from optgrad.optimizers import adagrad, adam, adamw, amsgrad, lamb, lion, muon, nadam, rmsprop, sgd
-from optgrad.schedules import (
-    Schedule,
-    constant,
-    cosine_decay,
-    exp_decay,
-    inverse_sqrt_decay,
-    inverse_time_decay,
-    linear_decay,
-    milestone_decay,
-    per_epoch,
-    scale_for_batch_size,
-    step_decay,
-    warmup_cosine,
-    with_warmup,
-)
-from optgrad.second_order.curvature import Curvature, curvature, sharpness
-from optgrad.second_order.hessian import hessian
-from optgrad.second_order.newton import newton, scale_by_newton
-from optgrad.sweeps.halving import halving
-from optgrad.sweeps.manifest import StoreError
-from optgrad.sweeps.plan import Plan, plan
-from optgrad.sweeps.probes import grad_norm, update_norm
-from optgrad.sweeps.ranking import Best
+from optgrad.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
+from optgrad.optimizers.adaptive import adagrad, rmsprop
+from optgrad.optimizers.matrix import muon
+from optgrad.optimizers.momentum import sgd
+from optgrad.optimizers.sign import lion
+from optgrad.second_order.hessian.curvature import Curvature, curvature, sharpness
+from optgrad.second_order.hessian.gradient_check import GradientCheck, check_gradient
+from optgrad.second_order.hessian.matrix import hessian
+from optgrad.second_order.newton.minimization import minimize
+from optgrad.second_order.newton.solution import Solution, Status
+from optgrad.second_order.newton.stages import newton, scale_by_newton
+from optgrad.sweeps.analysis.ranking import Best
+from optgrad.sweeps.planning.plan import Plan
+from optgrad.sweeps.planning.planner import plan
+from optgrad.sweeps.records.manifest import StoreError
 from optgrad.sweeps.result import Result
-from optgrad.sweeps.sampling import log_uniform, random, sobol, uniform
-from optgrad.sweeps.space import Space, grid, log_range
+from optgrad.sweeps.spec.halving import halving
+from optgrad.sweeps.spec.probes import grad_norm, update_norm
+from optgrad.sweeps.spec.sampling import log_uniform, random, sobol, uniform
+from optgrad.sweeps.spec.space import Space, grid, log_range
+from optgrad.sweeps.spec.task import Task
 from optgrad.sweeps.sweep import load, run, sweep
-from optgrad.sweeps.task import Task
 from optgrad.transforms.adaptive import scale_by_adam, scale_by_rms
-from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, split, variance
+from optgrad.transforms.combinators import chain, identity, split
+from optgrad.transforms.combine import combine, divide_by_root, mix, variance
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.evaluation import eval_params
-from optgrad.transforms.leaves import matrices_only
+from optgrad.transforms.hyperparameters import complement, start_count, tick, value_at
+from optgrad.transforms.leaves import (
+    filled_like,
+    leafwise,
+    masked_leaves,
+    matrices_only,
+    safe_norm,
+    safe_sqrt,
+    squared_magnitude,
+    trainable,
+)
 from optgrad.transforms.moments import (
     mean_square,
     running_max,
@@ -49,6 +52,7 @@ from optgrad.transforms.normalization import (
     scale_by_sign,
     scale_by_trust_ratio,
 )
+from optgrad.transforms.order import Role
 from optgrad.transforms.packing import packed
 from optgrad.transforms.per_leaf import per_leaf
 from optgrad.transforms.rate import learning_rate, scale_by_learning_rate
@@ -60,7 +64,22 @@ from optgrad.transforms.regularization import (
     l2_penalty,
     proximal_l1,
 )
-from optgrad.transforms.search import random_search
+from optgrad.transforms.schedule import Schedule
+from optgrad.transforms.schedules import (
+    constant,
+    cosine_decay,
+    exp_decay,
+    inverse_sqrt_decay,
+    inverse_time_decay,
+    linear_decay,
+    milestone_decay,
+    per_epoch,
+    scale_for_batch_size,
+    step_decay,
+    warmup_cosine,
+    with_warmup,
+)
+from optgrad.transforms.search import loss_function, random_search
 from optgrad.transforms.stage import Stage
 from optgrad.version import __version__
 
@@ -70,10 +89,12 @@ __all__ = [
     "GradientCheck",
     "Plan",
     "Result",
+    "Role",
     "Schedule",
     "Solution",
     "Space",
     "Stage",
+    "Status",
     "StoreError",
     "Task",
     "__version__",
@@ -86,12 +107,15 @@ __all__ = [
     "amsgrad",
     "chain",
     "check_gradient",
+    "combine",
+    "complement",
     "constant",
     "cosine_decay",
     "curvature",
     "divide_by_root",
     "eval_params",
     "exp_decay",
+    "filled_like",
     "grad_norm",
     "grid",
     "halving",
@@ -102,12 +126,15 @@ __all__ = [
     "l1_penalty",
     "l2_penalty",
     "lamb",
+    "leafwise",
     "learning_rate",
     "linear_decay",
     "lion",
     "load",
     "log_range",
     "log_uniform",
+    "loss_function",
+    "masked_leaves",
     "matrices_only",
     "mean_square",
     "milestone_decay",
@@ -127,6 +154,8 @@ __all__ = [
     "rmsprop",
     "run",
     "running_max",
+    "safe_norm",
+    "safe_sqrt",
     "scale_by_adam",
     "scale_by_bias_correction",
     "scale_by_learning_rate",
@@ -141,13 +170,19 @@ __all__ = [
     "sharpness",
     "sobol",
     "split",
+    "squared_magnitude",
+    "stage",
+    "start_count",
     "step_decay",
     "sum_of_squares",
     "sweep",
     "tasks",
     "testing",
+    "tick",
+    "trainable",
     "uniform",
     "update_norm",
+    "value_at",
     "variance",
     "warmup_cosine",
     "with_warmup",

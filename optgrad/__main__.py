@@ -1,6 +1,6 @@
 import sys
 
-from optgrad.cli import main
+from optgrad.cli.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optgrad.sweeps.batches import batch_order
+from optgrad.sweeps.spec.batches import batch_order
 
 # These programs run a few times each, so they are not worth optimizing.
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

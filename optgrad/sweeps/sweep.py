@@ -1,76 +1,29 @@
 """Run a sweep, or open a stored one."""
 
 import contextlib
-import math
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
-from optgrad.sweeps import diagnosis, hosts
-from optgrad.sweeps.engine import Engine, Round, state_fits
-from optgrad.sweeps.halving import Halving
-from optgrad.sweeps.interrupts import Interrupts
-from optgrad.sweeps.manifest import blank_records, environment
-from optgrad.sweeps.plan import Plan, plan
-from optgrad.sweeps.probes import Probes
-from optgrad.sweeps.ranking import choose_metric, ranked
-from optgrad.sweeps.records import Records
+from optgrad.sweeps.execution import hosts
+from optgrad.sweeps.execution.engine import Engine
+from optgrad.sweeps.execution.models import trained_models
+from optgrad.sweeps.execution.rounds import train_rounds
+from optgrad.sweeps.planning import diagnosis, planner
+from optgrad.sweeps.planning.interrupts import Interrupts
+from optgrad.sweeps.planning.plan import Plan, blank_records
+from optgrad.sweeps.planning.resuming import admitted
+from optgrad.sweeps.records.store import Store, read
 from optgrad.sweeps.result import Result
-from optgrad.sweeps.space import Space
-from optgrad.sweeps.store import Store, read
-from optgrad.sweeps.task import Task
-
-
-def _survivors(
-    records: Records, alive: NDArray[np.bool_], steps: NDArray[np.int64], prune: Halving
-) -> NDArray[np.bool_]:
-    """The best of each optimizer's configurations that are still alive, judged at `steps`."""
-    metric, sign = choose_metric(records.metrics, prune.metric, prune.maximize)
-    scores, kept = sign * records.at(metric, steps), np.zeros_like(alive)
-    for rows in records.configs.by_optimizer(np.flatnonzero(alive)):
-        order, quota = ranked(scores, rows), math.ceil(len(rows) / prune.factor)
-        kept[order[:quota]] = True
-        # Where the scores cannot fill the places, or are all alike, there is no ground for a cut.
-        if len(order) < quota or (len(order) > 1 and (scores[order] == scores[order[0]]).all()):
-            has_failed = records.diverged[rows] & (records.diverged_at[rows] <= steps[rows, None])
-            kept[rows[~has_failed.any(axis=1)]] = True
-    return kept
-
-
-def _train(made: Plan, records: Records, engine: Engine, store: Store | None, bar: Any) -> None:
-    prune = made.settings.prune
-    stops = np.zeros((made.configs.size, len(made.groups[0].stops)), int)
-    for group in made.groups:
-        stops[group.rows] = group.stops
-    alive = np.ones(made.configs.size, bool)
-    for stop, until in enumerate(stops.T):
-        is_last = stop == stops.shape[1] - 1
-        wanted = alive[:, None] & (records.reached < until[:, None])
-        own = hosts.own_share(made, wanted)
-        remaining = until[:, None] - np.where(records.has_state, records.reached, 0)
-        bar.reset(int(remaining[own].sum()))
-        if prune:
-            bar.set_description(f"round {stop + 1} of {stops.shape[1]}")
-        for reports in hosts.shared(
-            engine.train(Round(own, stop, state_fits(made, alive, is_last)))
-        ):
-            for report in reports:
-                records.add(report)
-            if store:
-                store.add(reports)
-            bar.update(engine.updates_done())
-        if prune and not is_last:
-            kept = _survivors(records, alive, until, prune)
-            records.cut(alive & ~kept, until)
-            alive = kept
-            if store:
-                store.save_cuts()
+from optgrad.sweeps.spec.halving import Halving
+from optgrad.sweeps.spec.probes import Probes
+from optgrad.sweeps.spec.space import Space
+from optgrad.sweeps.spec.task import Task
 
 
 def sweep(
@@ -87,6 +40,7 @@ def sweep(
     progress: bool = True,
     probes: Probes | Iterable[Callable[..., Any]] = (),
     chunk_size: int | None = None,
+    rewrites: bool | Collection[str] = True,
 ) -> Result:
     """Train every configuration of a space with every seed.
 
@@ -112,8 +66,10 @@ def sweep(
             its arguments name (`params`, `grads`, `updates`, `state`, `loss`), or else the
             parameters, and returns a scalar or a dict of scalars.
         chunk_size: The most runs to train side by side. By default it suits the hardware.
+        rewrites: Whether to rewrite the traced code for speed, or the names of the passes that may.
+            `og.plan` shows which apply.
     """
-    made = plan(
+    planned = planner.plan(
         task,
         optimizer,
         space,
@@ -124,23 +80,26 @@ def sweep(
         probes=probes,
         prune=prune,
         chunk_size=chunk_size,
+        rewrites=rewrites,
     )
-    return run(made, store=store, progress=progress)
+    return run(planned, store=store, progress=progress)
 
 
 def run(
-    made: Plan, /, *, store: str | os.PathLike[str] | None = None, progress: bool = True
+    plan: Plan, /, *, store: str | os.PathLike[str] | None = None, progress: bool = True
 ) -> Result:
-    """Carry out what `plan` returned, without tracing it again. `sweep` is the two in turn."""
-    if not isinstance(made, Plan):
-        raise TypeError(f"run takes what og.plan returns, but got {made!r}.")
+    """Carry out what `og.plan` returned, without tracing it again. `sweep` is the two in turn."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"run takes what og.plan returns, but got {plan!r}.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(made.jax_settings())
+        stack.enter_context(plan.jax_settings())
         interrupts = stack.enter_context(Interrupts(are_deferred=True))
-        records, is_first = blank_records(made), jax.process_index() == 0
-        engine, writer = Engine(made, records, interrupts, takes_snapshots=store is not None), None
+        records, is_first = blank_records(plan), jax.process_index() == 0
+        engine, writer = Engine(plan, records, interrupts, takes_snapshots=store is not None), None
         if store is not None:
-            opened = Store(Path(store), made, records)
+            opened = Store(
+                Path(store), records, plan.settings, functools.partial(admitted, plan, records)
+            )
             stack.push(opened)
             for report in hosts.from_first(opened.open):
                 records.add(report)
@@ -150,11 +109,11 @@ def run(
                 stack.callback(lambda: opened.add(engine.reports()))
         stack.enter_context(engine)
         bar = tqdm(unit=" updates", unit_scale=True, disable=not (progress and is_first))
-        _train(made, records, engine, writer, stack.enter_context(bar))
+        train_rounds(plan, records, engine, writer, stack.enter_context(bar))
         if records.diverged.all():
-            group = made.groups[0]
-            diagnosis.check_first_step(group, made.tasks.task(made.configs.values(group.rows[0])))
-        return Result(records, environment(made), made)
+            group = plan.groups[0]
+            diagnosis.check_first_step(group, plan.tasks.task(plan.configs.values(group.rows[0])))
+        return Result(records, plan.environment, functools.partial(trained_models, plan, records))
 
 
 def load(store: str | os.PathLike[str]) -> Result:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
-from optgrad.jaxprs import are_among, computed_from
+from optgrad.compiler import are_among, computed_from
 
 
 def _has_outer_pairing(jaxpr: Jaxpr, outputs: list[Any], targets: list[Any], examples: int) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.jaxprs import has_tracers
+from optgrad.compiler import is_concrete
 from optgrad.transforms.leaves import Tree
 
 # The label that PyTorch and Hugging Face give to padding.
@@ -53,7 +53,7 @@ class Stray(NamedTuple):
 def _sampled(generate: Callable[[jax.Array], Tree]) -> NDArray[Any] | None:
     """Labels from a generator's batches, unless it depends on a traced axis."""
     traced = jax.make_jaxpr(lambda: generate(jax.random.key(0)))()
-    if has_tracers(traced.consts):
+    if not is_concrete(traced.consts):
         return None
     batches: list[NDArray[Any]] = []
     # This is called while a sweep traces the loss, and must compute for real.
@@ -68,7 +68,7 @@ def _known_labels(data: Tree) -> NDArray[Any] | None:
     if callable(data):
         return _sampled(data)
     _, labels = data
-    return None if isinstance(labels, jax.core.Tracer) else np.asarray(labels)
+    return np.asarray(labels) if is_concrete(labels) else None
 
 
 @dataclasses.dataclass

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.sweeps.task import whole_number
+from optgrad.compiler import is_concrete
+from optgrad.sweeps.spec.task import whole_number
 from optgrad.transforms.leaves import Tree
 
 Initializer = Callable[..., jax.Array]
@@ -41,7 +42,7 @@ def dense(layer: Tree, x: jax.Array) -> jax.Array:
 
 
 def _dropout(rate: Any) -> Callable[[jax.Array, Any, int], jax.Array]:
-    is_known = rate is not None and not isinstance(rate, jax.core.Tracer)
+    is_known = rate is not None and is_concrete(rate)
     if is_known and not np.all((np.asarray(rate) >= 0) & (np.asarray(rate) < 1)):
         raise ValueError(f"dropout={rate} is out of range: it must be in [0, 1).")
 

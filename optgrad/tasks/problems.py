@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.task import Task, whole_number
+from optgrad.sweeps.spec.task import Task, whole_number
 from optgrad.tasks import datasets, networks
 from optgrad.tasks.networks import HE, Initializer, Network, dense
 from optgrad.tasks.supervised import supervised

@@ -5,7 +5,7 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 
-from optgrad.sweeps.task import Task
+from optgrad.sweeps.spec.task import Task
 from optgrad.tasks.labels import Labels
 from optgrad.tasks.scoring import Scoring
 from optgrad.transforms.leaves import Tree

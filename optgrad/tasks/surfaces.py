@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optgrad.sweeps.task import Task
+from optgrad.sweeps.spec.task import Task
 
 
 def surface(

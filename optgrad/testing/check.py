@@ -14,15 +14,25 @@ from optgrad.testing.subject import Subject
 _DEFAULT_STEPS = 2100
 # The checks that are not long take this many.
 _FEWEST_STEPS = 3
+# How many characters of a failure's input the message shows.
+_SHOWN_INPUT = 150
 
 
 class PropertyError(AssertionError):
-    """A transformation has broken properties. `failures` says what went wrong with each."""
+    """A transformation has broken properties.
+
+    Attributes:
+        failures: By property, what went wrong, and then on a line of its own the whole input. The
+            message cuts that input short.
+    """
 
     def __init__(self, failures: Mapping[str, str]) -> None:
         self.failures = dict(failures)
-        parts = (f"{name}:\n{textwrap.indent(text, '  ')}" for name, text in failures.items())
-        super().__init__("\n".join([f"Broken: {', '.join(failures)}", *parts]))
+        lines = [f"Broken: {', '.join(failures)}"]
+        for name, text in failures.items():
+            cause, _, given = text.partition("\n")
+            lines += [f"{name}: {cause}", f"  {textwrap.shorten(given, _SHOWN_INPUT)}"]
+        super().__init__("\n".join(lines))
 
 
 def _run_length(steps: Any, is_shared: bool) -> int:
@@ -61,8 +71,9 @@ def check_transform(
     Raises:
         PropertyError: Listing every broken property, each with a small input that breaks it.
 
-    >>> import optgrad as og
-    >>> check_transform(og.sgd, learning_rate=0.1, momentum=0.9, also=["descends"])
+    Examples:
+        >>> import optgrad as og
+        >>> check_transform(og.sgd, learning_rate=0.1, momentum=0.9, also=["descends"])
     """
     from optgrad.testing.properties import ALWAYS, ON_REQUEST
 

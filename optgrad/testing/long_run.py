@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.testing.trials import is_float, random_like, show, update
-from optgrad.transforms.leaves import Tree
+from optgrad.compiler import is_key
+from optgrad.testing.trials import random_like, show, update
+from optgrad.transforms.leaves import Tree, is_float
 
 # An eager step costs as much as hundreds of compiled ones, so they are taken only around a few
 # steps. Nearly every period that people choose divides one of these.
@@ -59,8 +60,7 @@ class History(NamedTuple):
 
 
 def _on_host(leaf: Any) -> Any:
-    is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-    return leaf if is_key else np.asarray(leaf)
+    return leaf if is_key(leaf) else np.asarray(leaf)
 
 
 def _at(tree: Tree, step: int) -> Tree:

@@ -73,8 +73,9 @@ def assert_matches(
         params: Parameter trees to use instead of the generated ones, for instance to suit a mask.
         seed: Seeds the parameters and gradients.
 
-    >>> import optgrad as og
-    >>> assert_matches(og.adam(1e-3), optax.adam(1e-3))
+    Examples:
+        >>> import optgrad as og
+        >>> assert_matches(og.adam(1e-3), optax.adam(1e-3))
     """
     import chex
 

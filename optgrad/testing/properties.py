@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optgrad.compiler import is_key
 from optgrad.testing.subject import Subject
 from optgrad.testing.trials import show, stepped, update
 from optgrad.transforms.leaves import Tree
 
 # The squares of these underflow float32, and come near its top.
 _TINY, _HUGE = 1e-30, 1e18
+# The step of a finite difference in float64, as a share of the value.
+_RELATIVE_CHANGE = 1e-6
 
 
 def _require(holds: Any, otherwise: str) -> None:
@@ -22,12 +25,20 @@ def _require(holds: Any, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-def _assert_close(actual: Tree, expected: Tree, what: str, rtol: float = 1e-4) -> None:
-    sizes = [np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(expected)]
-    try:
-        chex.assert_trees_all_close(actual, expected, rtol=rtol, atol=rtol * max(sizes) / 10)
-    except AssertionError:
-        raise AssertionError(f"{what}: {show(actual)} against {show(expected)}") from None
+def _assert_close(actual: list[Tree], expected: list[Tree], what: str, rtol: float = 1e-4) -> None:
+    """Compare the updates of two runs, and name the first step and leaf that differ."""
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    largest = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(expected))
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for ((step, *path), leaf), other in pairs:
+        ours, theirs = np.ravel(leaf), np.ravel(other)
+        is_close = np.isclose(ours, theirs, rtol, rtol * largest / 10, equal_nan=True)
+        if not is_close.all():
+            entry, where = is_close.argmin(), jax.tree_util.keystr(tuple(path))
+            raise AssertionError(
+                f"{what}: at step {step.idx}, updates{where} has {ours[entry]:.6g} against "
+                f"{theirs[entry]:.6g}, an error of {abs(ours[entry] - theirs[entry]):.2g}"
+            )
 
 
 def pure(subject: Subject) -> None:
@@ -48,8 +59,7 @@ def pure(subject: Subject) -> None:
 
 
 def _snapshot(leaf: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes()
 
 
 def jit(subject: Subject) -> None:
@@ -169,22 +179,31 @@ def differentiable(subject: Subject) -> None:
         values = [leaf for _, leaf in leaves]
         slopes = jax.tree.leaves(total(structure.unflatten(values))[1])
         for place, (path, value) in enumerate(leaves):
-            nudge = 1e-6 * value * np.linspace(1, 2, value.size).reshape(value.shape)
+            change = _RELATIVE_CHANGE * value * np.linspace(1, 2, value.size).reshape(value.shape)
             up, down = (
                 float(total(structure.unflatten([*values[:place], moved, *values[place + 1 :]]))[0])
-                for moved in (np.asarray(value + nudge), np.asarray(value - nudge))
+                for moved in (np.asarray(value + change), np.asarray(value - change))
             )
-            numeric, automatic = (up - down) / 2, float(np.sum(np.asarray(slopes[place]) * nudge))
+            numeric, automatic = (up - down) / 2, float(np.sum(np.asarray(slopes[place]) * change))
             _require(
                 abs(numeric - automatic) <= 1e-3 * abs(numeric) + 1e-13,
-                f"nudging {jax.tree_util.keystr(path)} changes the updates by {numeric:.4g}, but "
-                f"autodiff predicts {automatic:.4g}",
+                f"a small change in {_input_name(path)} changes the updates by {numeric:.4g}, "
+                f"but autodiff predicts {automatic:.4g}",
             )
         for scale in (np.array([0, 1]), 0):
             point["grads"] = subject.inputs("float64", jnp.float64, scale)[1]
             slopes = total(jax.tree.map(np.asarray, point))[1]
-            is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
-            _require(is_finite, f"the derivatives are {show(slopes)}")
+            for path, slope in jax.tree.leaves_with_path(slopes):
+                problem = f"the derivative by {_input_name(path)} is {show(slope)}"
+                _require(np.isfinite(slope).all(), problem)
+
+
+def _input_name(path: tuple[Any, ...]) -> str:
+    """The name of a hyperparameter, or of one step's gradient for one leaf."""
+    kind, first, *rest = path
+    if kind.key == "hyperparams":
+        return str(first.key)
+    return f"step {first.idx}'s grads{jax.tree_util.keystr(tuple(rest))}"
 
 
 def trees(subject: Subject) -> None:

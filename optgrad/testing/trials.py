@@ -6,12 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.transforms.leaves import Tree
+from optgrad.transforms.leaves import Tree, is_float
 from optgrad.transforms.stage import with_extra_args
-
-
-def is_float(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
 
 
 def update(transform: Any, grads: Tree, state: Any, params: Tree) -> tuple[Tree, Any]:

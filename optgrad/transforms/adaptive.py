@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from optgrad.transforms.combinators import chain, divide_by_root, identity, mix, variance
+from optgrad.transforms.combinators import chain, identity
+from optgrad.transforms.combine import divide_by_root, mix, variance
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.moments import mean_square, scale_by_bias_correction, scale_by_momentum
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage
 
 
 def corrected(average: Stage, decay: Hyperparameter, enabled: bool = True) -> Stage:
@@ -22,7 +24,7 @@ def corrected_momentum(decay: Hyperparameter, nesterov: bool, dtype: Any) -> Sta
     return mix(ahead, scale_by_bias_correction(decay), decay)
 
 
-@stage()
+@stage(elementwise=True)
 def scale_by_rms(
     decay: Hyperparameter = 0.9,
     eps: Hyperparameter = 1e-8,
@@ -50,7 +52,7 @@ def scale_by_rms(
     return divide_by_root(identity(), v, eps)
 
 
-@stage()
+@stage(elementwise=True)
 def scale_by_adam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from optgrad.transforms.leaves import Tree, has_dtype
+from optgrad.transforms.leaves import Tree, is_float
 
 
 def _is_left_out(node: Any) -> bool:
@@ -18,7 +18,7 @@ def _where_kept(formula: Any, kept: Tree, params: Tree) -> Tree:
     """`formula(kept leaf, parameter)`, for the parameters that a masked state has a leaf for."""
 
     def one(leaf: Any, param: Any) -> Any:
-        if _is_left_out(leaf) or not has_dtype(param, jnp.inexact):
+        if _is_left_out(leaf) or not is_float(param):
             return param
         return jnp.asarray(formula(leaf, param), jnp.result_type(param))
 
@@ -41,14 +41,15 @@ def eval_params(state: Any, params: Tree) -> Tree:
     own takes part if its state has a method `eval_params(params)`. Sweeps evaluate, rank and
     return these weights.
 
-    >>> import optgrad as og
-    >>> optimizer = optax.contrib.schedule_free_sgd(0.5, b1=0.5)
-    >>> x, state = jnp.ones(()), optimizer.init(jnp.ones(()))
-    >>> for _ in range(2):
-    ...     updates, state = optimizer.update(x, state, x)
-    ...     x += updates
-    >>> float(x), float(og.eval_params(state, x))
-    (0.3125, 0.375)
+    Examples:
+        >>> import optgrad as og
+        >>> optimizer = optax.contrib.schedule_free_sgd(0.5, b1=0.5)
+        >>> x, state = jnp.ones(()), optimizer.init(jnp.ones(()))
+        >>> for _ in range(2):
+        ...     updates, state = optimizer.update(x, state, x)
+        ...     x += updates
+        >>> float(x), float(og.eval_params(state, x))
+        (0.3125, 0.375)
     """
     if isinstance(params, optax.LookaheadParams):
         return params.slow

@@ -18,7 +18,7 @@ import numpy as np
 import optax
 from jax.extend.core import jaxpr_as_fun
 
-from optgrad.transforms.hyperparameters import is_concrete
+from optgrad.compiler import is_concrete
 from optgrad.transforms.order import Mark, Marks, Role, in_branches, in_series
 from optgrad.transforms.stage import is_stage, labels_of
 

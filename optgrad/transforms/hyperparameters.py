@@ -3,13 +3,15 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+from optgrad.compiler import is_concrete
 
 Number: TypeAlias = float | jax.Array
 Hyperparameter: TypeAlias = Number | Callable[[Any], Any]
@@ -27,6 +29,11 @@ class Range(NamedTuple):
     text: str
     holds: Callable[[Any], Any]
     schedulable: bool = True
+
+    @classmethod
+    def between(cls, low: float, high: float) -> "Range":
+        """From `low` to `high`, both included."""
+        return cls(f"in [{low}, {high}]", lambda x: (x >= low) & (x <= high))
 
 
 _DECAY = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
@@ -63,17 +70,13 @@ RANGES: dict[str, Range] = {
 }
 
 
-def is_concrete(*values: Any) -> bool:
-    """Whether the values are known now, and not only when a traced program runs."""
-    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
-
-
-def _check(name: str, value: Any, allowed: Range) -> None:
+def check_range(name: str, value: Any, allowed: Range) -> None:
+    """Refuse a value, or a schedule's level, that is out of range. A traced one passes."""
     if callable(value) and allowed.schedulable:
         # Our schedules move between their levels, so the levels must be in range too.
         for key, level in getattr(value, "arguments", {}).items():
             if key in _LEVELS or key == "schedule":
-                _check(f"{name}'s {key}", level, allowed)
+                check_range(f"{name}'s {key}", level, allowed)
     elif callable(value) or is_concrete(value):
         values = np.asarray(None if callable(value) else value)
         if not jnp.issubdtype(values.dtype, jnp.number) and not isinstance(value, int):
@@ -84,25 +87,43 @@ def _check(name: str, value: Any, allowed: Range) -> None:
             raise ValueError(f"{name}={wrong[0]} is out of range: it must be {allowed.text}.")
 
 
-def checked(factory: Callable[P, T]) -> Callable[P, T]:
-    """Make `factory` refuse arguments that are outside their `RANGES`.
+def checked(
+    factory: Callable[P, T], ranges: Mapping[str, Range | None] | None = None
+) -> Callable[P, T]:
+    """Make `factory` refuse arguments that are outside their `ranges`, or else their `RANGES`.
 
     Traced values pass unchecked. A sweep checks its grid beforehand, with the real values.
     """
-    parameters = inspect.signature(factory).parameters
+    parameters, own = inspect.signature(factory).parameters, ranges or {}
+    if unknown := own.keys() - parameters.keys():
+        raise TypeError(f"ranges names {min(unknown)!r}, which {factory.__name__} does not take.")
+    allowed = {name: own.get(name, RANGES.get(name)) for name in parameters}
+    is_ours = factory.__module__.startswith("optgrad.")
 
     @functools.wraps(factory)
     def checking(*args: P.args, **kwargs: P.kwargs) -> T:
         for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
-            if name in RANGES and name in parameters and value is not parameters[name].default:
-                _check(name, value, RANGES[name])
+            if (limits := allowed.get(name)) is None or value is parameters[name].default:
+                continue
+            try:
+                check_range(name, value, limits)
+            except (TypeError, ValueError) as error:
+                if not is_ours and name not in own:
+                    error.add_note(
+                        f"That is the range of {name} in optgrad's own stages. If it means "
+                        f"something else here, give og.stage ranges={{{name!r}: None}}."
+                    )
+                raise
         return factory(*args, **kwargs)
 
     return checking
 
 
 def start_count(*hyperparameters: Hyperparameter) -> Count:
-    """A step counter if one of the hyperparameters is a schedule, and otherwise no state."""
+    """A step counter if one of the hyperparameters is a schedule, and otherwise no state.
+
+    Keep it in a stage's state, read each hyperparameter with `value_at`, and `tick` it.
+    """
     return jnp.zeros((), jnp.int32) if any(map(callable, hyperparameters)) else None
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ import numpy as np
 
 Tree: TypeAlias = Any
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
-F = TypeVar("F", bound=Callable[..., Any])
 
 _BOXED = (jax.tree_util.GetAttrKey("value"),)
 
@@ -35,13 +34,23 @@ def _falls_under(dtype: Any, kind: Any) -> bool:
 def widen(leaf: Any) -> jax.Array:
     """`leaf` as an array of at least single precision."""
     array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
-    is_wide = has_dtype(array, jnp.inexact) and array.dtype.itemsize >= 4
+    is_wide = is_float(array) and array.dtype.itemsize >= 4
     return array if is_wide else array.astype(jnp.float32)
 
 
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf is real or complex, and so can be trained."""
+    return has_dtype(leaf, jnp.inexact)
+
+
+def float_leaves(params: Tree) -> Tree:
+    """The parameters as an optimizer sees them, with None for each leaf that cannot be trained."""
+    return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, params)
+
+
 def trainable(params: Tree) -> Tree:
-    """The real and complex leaves, widened, with None in place of every other leaf."""
-    return jax.tree.map(lambda p: widen(p) if has_dtype(p, jnp.inexact) else None, params)
+    """The same leaves, in at least single precision."""
+    return jax.tree.map(widen, float_leaves(params))
 
 
 def leafwise(formula: Callable[..., Any], *trees: Tree) -> Tree:
@@ -53,13 +62,15 @@ def leafwise(formula: Callable[..., Any], *trees: Tree) -> Tree:
     )
 
 
-def traced_once(formula: F) -> F:
-    """Trace a formula of several operations once for each shape of leaf, and not for each leaf."""
-    return cast(F, jax.jit(formula, inline=True))
-
-
 def filled_like(params: Tree, value: Any = 0, *, dtype: Any = None, real: bool = False) -> Tree:
-    """Per-parameter state that holds `value`, and is sharded as the parameters are."""
+    """Per-parameter state that holds `value`, and is sharded as the parameters are.
+
+    Args:
+        params: The tree to match.
+        value: What every entry starts as.
+        dtype: The type to store. By default each parameter's own.
+        real: Whether the state of a complex parameter is real.
+    """
 
     def fill(leaf: jax.Array) -> jax.Array:
         like = leaf.real if real else leaf
@@ -76,21 +87,23 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp  # type: ignore[untyped-decorator]
-def root(x: jax.Array) -> jax.Array:
+def safe_sqrt(x: jax.Array) -> jax.Array:
     """√x, with a slope of 0 at 0, where the true slope would turn every gradient into NaN."""
     return jnp.sqrt(x)
 
 
-@root.defjvp  # type: ignore[untyped-decorator]
-def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    y = root(*primals)
+@safe_sqrt.defjvp  # type: ignore[untyped-decorator]
+def _safe_sqrt_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    y = safe_sqrt(*primals)
     return y, tangents[0] * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y))
 
 
-@traced_once
-def norm(x: jax.Array) -> jax.Array:
+@jax.jit(inline=True)  # type: ignore[untyped-decorator]
+def safe_norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm of all of x, with a slope of 0 at 0."""
-    return root(jnp.sum(squared_magnitude(x)))
+    return safe_sqrt(jnp.sum(squared_magnitude(x)))
 
 
 def restored(trained: Tree, params: Tree) -> Tree:
@@ -105,8 +118,11 @@ def matrices_only(params: Tree) -> Tree:
     return jax.tree.map(lambda leaf: getattr(leaf, "ndim", 0) >= 2, params)
 
 
-def select(params: Tree, mask: Mask | None) -> Tree:
-    """`params` with None in place of the leaves that `mask` leaves out."""
+def masked_leaves(params: Tree, mask: Mask | None) -> Tree:
+    """`params` with None in place of the leaves that `mask` leaves out.
+
+    A mask is a tree of flags, a prefix of one, or a function from the parameters to either.
+    """
     if mask is None:
         return params
     # A tree of flags can be callable too: an Equinox module is.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import (
     Count,
     Hyperparameter,
@@ -15,8 +16,8 @@ from optgrad.transforms.hyperparameters import (
     tick,
     value_at,
 )
-from optgrad.transforms.leaves import Tree, filled_like, leafwise, squared_magnitude, traced_once
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.leaves import Tree, filled_like, leafwise, squared_magnitude
+from optgrad.transforms.stage import Stage
 
 
 class MomentState(NamedTuple):
@@ -33,17 +34,18 @@ class BiasCorrectionState(NamedTuple):
     weight: jax.Array
 
 
-@traced_once
-def weighted_sum(m: jax.Array, x: jax.Array, decay: Number, share: Number) -> jax.Array:
+# Jitted, it is traced once for each shape of leaf, and not once for each leaf.
+@jax.jit(inline=True)  # type: ignore[untyped-decorator]
+def _weighted_sum(m: jax.Array, x: jax.Array, decay: Number, share: Number) -> jax.Array:
     return decay * m.astype(x.dtype) + share * x
 
 
 def _accumulate(moment: Tree, values: Tree, decay: Number, average: bool = True) -> Tree:
     share = complement(decay) if average else 1
-    return leafwise(lambda x, m: weighted_sum(m, x, decay, share), values, moment)
+    return leafwise(lambda x, m: _weighted_sum(m, x, decay, share), values, moment)
 
 
-@stage()
+@stage(elementwise=True)
 def scale_by_momentum(
     decay: Hyperparameter,
     *,
@@ -69,14 +71,13 @@ def scale_by_momentum(
         b = value_at(decay, state.step)
         m = _accumulate(state.moment, g, b, average)
         result = leafwise(lambda x, old: old.astype(x.dtype), g, state.moment) if delayed else m
-        return _accumulate(result, g, b, average) if nesterov else result, MomentState(
-            tick(state.step), m
-        )
+        result = _accumulate(result, g, b, average) if nesterov else result
+        return result, MomentState(tick(state.step), m)
 
     return Stage.of(init, update)
 
 
-@stage()
+@stage(elementwise=True)
 def mean_square(decay: Hyperparameter, *, initial_scale: Number = 0.0) -> Stage:
     """Replace the gradient g by v = decay·v + (1 − decay)·|g|², starting at `initial_scale`."""
 
@@ -100,19 +101,19 @@ def _running(formula: Callable[[Any, Any], jax.Array], start: Number) -> Stage:
     return Stage.of(lambda params: MomentState(None, filled_like(params, start, real=True)), update)
 
 
-@stage()
+@stage(elementwise=True)
 def sum_of_squares(initial_accumulator_value: Number = 0.0) -> Stage:
     """Replace the gradient g by s = s + |g|², starting at `initial_accumulator_value`."""
     return _running(lambda s, g: s + squared_magnitude(g), initial_accumulator_value)
 
 
-@stage()
+@stage(elementwise=True)
 def running_max() -> Stage:
     """Replace a real input by the largest that it has been, or 0 if that is larger."""
     return _running(lambda s, x: jnp.maximum(s, x.real), 0.0)
 
 
-@stage()
+@stage(elementwise=True)
 def scale_by_bias_correction(decay: Hyperparameter, *, ahead: bool = False) -> Stage:
     """Divide by 1 − decayᵗ at update t = 1, 2, …, or by 1 − Π decay if the decay is scheduled.
 

@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
-from optgrad.transforms.leaves import norm
+from optgrad.transforms.leaves import safe_norm
 from optgrad.transforms.order import Role
 from optgrad.transforms.per_leaf import per_leaf
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage
 
 # Jordan's quintic. It trades exact orthogonality for speed: singular values end near 0.7 to 1.2.
 MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
-@stage(Role.NORMALIZER)
+@stage(Role.NORMALIZER, elementwise=True)
 def scale_by_sign() -> Stage:
     """Return sign(g), which is g / |g| for complex g, and 0 at 0."""
     return per_leaf(jnp.sign)
@@ -34,7 +35,7 @@ def scale_by_trust_ratio(
     """
 
     def formula(g: jax.Array, w: jax.Array, least: Number, trust: Number, eps: Number) -> jax.Array:
-        g_norm, w_norm = jnp.maximum(norm(g), least), jnp.maximum(norm(w), least)
+        g_norm, w_norm = jnp.maximum(safe_norm(g), least), jnp.maximum(safe_norm(w), least)
         is_zero = (g_norm == 0) | (w_norm == 0)
         return g * jnp.where(is_zero, 1, trust * w_norm / jnp.where(is_zero, 1, g_norm + eps))
 
@@ -64,7 +65,7 @@ def orthogonalize(
             return g
         # The Gram matrix is taken on the shorter side.
         is_tall, rows = g.shape[0] > g.shape[1], jnp.asarray(ns_coeffs, g.dtype)
-        size = norm(g) + eps
+        size = safe_norm(g) + eps
         x = (g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
         x, _ = jax.lax.scan(step, x, rows if rows.ndim == 2 else jnp.tile(rows, (ns_steps, 1)))
         return x.T if is_tall else x

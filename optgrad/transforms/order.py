@@ -5,14 +5,21 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 
-class Role(enum.Enum):
-    """What a stage does that matters to its place in a chain."""
+class Role(enum.StrEnum):
+    """What a stage does that matters to its place in a chain. Its name in lower case serves too.
+
+    Attributes:
+        RATE: Flips the sign, and so turns a direction into a step. A chain may have one.
+        PENALTY: Adds a term in the weights, as weight decay does. It goes before the rate.
+        NORMALIZER: Sets the size of its output, as Adam's division does. It goes before the rate.
+        PROXIMAL: Corrects a finished step. It goes after the rate.
+        SCALE: Multiplies by a positive number. It goes anywhere.
+    """
 
     RATE = enum.auto()
     PENALTY = enum.auto()
     NORMALIZER = enum.auto()
     PROXIMAL = enum.auto()
-    # Multiplies by a positive number.
     SCALE = enum.auto()
     # Multiplies by a number whose sign cannot be read, such as a traced one.
     UNKNOWN_SIGN = enum.auto()

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgrad.transforms.decorator import stage
+from optgrad.transforms.elementwise import treats_alike
 from optgrad.transforms.leaves import Tree, matrices_only
-from optgrad.transforms.stage import Stage, is_stage, stage
+from optgrad.transforms.stage import Stage
 
 # Above this size, copying a leaf in and out costs more than the kernel launches that it saves.
 _SMALL = 4096
@@ -22,17 +24,25 @@ class PackedState(NamedTuple):
     inner: Any
 
 
-def _objections(transform: Any) -> Iterator[str]:
-    """The parts of a transformation that could tell packed leaves from separate ones."""
-    if not getattr(transform, "is_elementwise", False):
-        yield getattr(transform, "name", "a stage from another library")
-        return
-    arguments = transform.arguments
-    if arguments.get("mask", matrices_only) is not matrices_only:
-        yield f"the mask of {transform.name}"
-    for inner in (*arguments.get("stages", ()), *arguments.values()):
-        if is_stage(inner):
-            yield from _objections(inner)
+def _parts(transform: Any) -> Iterator[Any]:
+    """The transformation, and the stages that it was given, at any depth."""
+    yield transform
+    for inner in getattr(transform, "inner_stages", ()):
+        yield from _parts(inner)
+
+
+def _objection(part: Any) -> str | None:
+    """What a part is called, if it is known to tell packed leaves from separate ones."""
+    if not isinstance(part, Stage):
+        return "a stage from another library"
+    if part.is_elementwise is False:
+        return part.name
+    has_other_mask = part.arguments.get("mask", matrices_only) is not matrices_only
+    return f"the mask of {part.name}" if has_other_mask else None
+
+
+def _refusal(what: str) -> ValueError:
+    return ValueError(f"packed could change the results of {what}, so it cannot wrap it.")
 
 
 def _packs(leaves: list[jax.Array]) -> list[list[int]]:
@@ -58,15 +68,22 @@ def packed(optimizer: Stage) -> Stage:
 
     Small leaves are joined into one array for each update, and their state stays joined. So the
     state does not mirror the parameters, and `update` needs `params`. Stages that look at whole
-    leaves are refused, as are masks other than `matrices_only`.
+    leaves are refused, as are masks other than `matrices_only`. A stage that does not say which
+    kind it is gets traced by `init`, and is refused unless packing provably changes nothing.
     """
-    for objection in _objections(optimizer):
-        raise ValueError(f"packed could change the results of {objection}, so it cannot wrap it.")
+    parts = list(_parts(optimizer))
+    for objection in filter(None, map(_objection, parts)):
+        raise _refusal(objection)
+    unproven = [part.name for part in parts if part.is_elementwise is None]
 
     def init(params: Tree) -> Any:
         leaves = jax.tree.leaves(params)
+        packs = _packs(leaves)
+        joined = _pack(leaves, packs)
+        if unproven and leaves and not treats_alike(optimizer, params, joined, packs):
+            raise _refusal(" or ".join(dict.fromkeys(unproven)))
         layout = jnp.zeros((0, sum(leaf.size for leaf in leaves)))
-        return PackedState(layout, optimizer.init(_pack(leaves, _packs(leaves))))
+        return PackedState(layout, optimizer.init(joined))
 
     def update(g: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         (weights, structure), grads = jax.tree.flatten(params), jax.tree.leaves(g)
@@ -82,6 +99,4 @@ def packed(optimizer: Stage) -> Stage:
                 updates[i] = piece.reshape(grads[i].shape)
         return structure.unflatten(updates), PackedState(state.layout, inner)
 
-    made = Stage.of(init, update)
-    made.roles = optimizer.roles
-    return made
+    return Stage.of(init, update)

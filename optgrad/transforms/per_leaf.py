@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
-from optgrad.transforms.leaves import Mask, Tree, is_none, select
+from optgrad.transforms.leaves import Mask, Tree, is_none, masked_leaves
 from optgrad.transforms.stage import CountState, Stage
 
 
+@stage()
 def per_leaf(
     formula: Callable[..., jax.Array],
     *hyperparameters: Hyperparameter,
@@ -35,7 +37,7 @@ def per_leaf(
                 return x
             return formula(x, w, *values) if reads_weights else formula(x, *values)
 
-        selected = select(g if params is None else params, mask)
+        selected = masked_leaves(g if params is None else params, mask)
         return jax.tree.map(apply, g, selected, is_leaf=is_none), CountState(tick(state.step))
 
     return Stage.of(init, update)

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
 from optgrad.transforms.leaves import Tree, leafwise
-from optgrad.transforms.order import Mark, Role
+from optgrad.transforms.order import Role
 from optgrad.transforms.recorded_rate import FactorState, RateState, rate_in_effect
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage
 
 
 def rate_rule(rate: Hyperparameter, sign: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -33,17 +34,24 @@ def rate_rule(rate: Hyperparameter, sign: int) -> tuple[Callable[..., Any], Call
     return init, update
 
 
-@stage()
+@stage(Role.RATE)
+def _descend(learning_rate: Hyperparameter) -> Stage:
+    return Stage.of(*rate_rule(learning_rate, -1))
+
+
+@stage(Role.SCALE)
+def _rescale(learning_rate: Hyperparameter) -> Stage:
+    return Stage.of(*rate_rule(learning_rate, 1))
+
+
+@stage(elementwise=True)
 def scale_by_learning_rate(
     learning_rate: Hyperparameter | None = None, *, flip_sign: bool = True
 ) -> Stage:
     """Return −learning_rate·g, or +learning_rate·g without `flip_sign`, or g with no rate."""
-    descends = flip_sign and learning_rate is not None
-    made = Stage.of(
-        *rate_rule(1 if learning_rate is None else learning_rate, -1 if descends else 1)
-    )
-    made.roles = (Mark(Role.RATE if descends else Role.SCALE, ""),)
-    return made
+    if learning_rate is None:
+        return _rescale(1)
+    return _descend(learning_rate) if flip_sign else _rescale(learning_rate)
 
 
 def learning_rate(state: Any) -> jax.Array:
@@ -58,8 +66,9 @@ def learning_rate(state: Any) -> jax.Array:
         ValueError: If the state records no rate, or shows a factor whose value it does not hold,
             such as that of `optax.scale_by_schedule`.
 
-    >>> import optgrad as og
-    >>> float(learning_rate(og.adam(0.5).init(1.0)))
-    0.5
+    Examples:
+        >>> import optgrad as og
+        >>> float(learning_rate(og.adam(0.5).init(1.0)))
+        0.5
     """
     return rate_in_effect(state)

@@ -7,27 +7,28 @@ either, such as `matrices_only`. By default all real and complex leaves count.
 import jax
 import jax.numpy as jnp
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
-from optgrad.transforms.leaves import Mask, Tree, select, squared_magnitude, trainable
+from optgrad.transforms.leaves import Mask, Tree, masked_leaves, squared_magnitude, trainable
 from optgrad.transforms.order import Role
 from optgrad.transforms.per_leaf import per_leaf
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage
 
 
 def l1_penalty(params: Tree, mask: Mask | None = None) -> jax.Array:
     """Σ|w|, to add to a loss. Unlike that of `jnp.abs`, its gradient is 0 at w = 0."""
-    leaves = jax.tree.leaves(select(trainable(params), mask))
+    leaves = jax.tree.leaves(masked_leaves(trainable(params), mask))
     terms = (jnp.sum((w * jax.lax.stop_gradient(jnp.sign(w)).conj()).real) for w in leaves)
     return sum(terms, jnp.asarray(0.0))
 
 
 def l2_penalty(params: Tree, mask: Mask | None = None) -> jax.Array:
     """Σ|w|², to add to a loss."""
-    leaves = jax.tree.leaves(select(trainable(params), mask))
+    leaves = jax.tree.leaves(masked_leaves(trainable(params), mask))
     return sum((jnp.sum(squared_magnitude(w)) for w in leaves), jnp.asarray(0.0))
 
 
-@stage(Role.PENALTY)
+@stage(Role.PENALTY, elementwise=True)
 def add_decayed_weights(weight_decay: Hyperparameter = 0.0, mask: Mask | None = None) -> Stage:
     """Return g + weight_decay·w. After an adaptive scaling, this is AdamW's decoupled decay.
 
@@ -39,13 +40,13 @@ def add_decayed_weights(weight_decay: Hyperparameter = 0.0, mask: Mask | None = 
     return per_leaf(lambda g, w, s: g + s * w, weight_decay, reads_weights=True, mask=mask)
 
 
-@stage(Role.PENALTY)
+@stage(Role.PENALTY, elementwise=True)
 def add_l2_penalty(strength: Hyperparameter, mask: Mask | None = None) -> Stage:
     """Return g + 2·strength·w. First in a chain, it is as if the loss had strength·Σw²."""
     return per_leaf(lambda g, w, s: g + 2 * s * w, strength, reads_weights=True, mask=mask)
 
 
-@stage(Role.PENALTY)
+@stage(Role.PENALTY, elementwise=True)
 def add_l1_penalty(strength: Hyperparameter, mask: Mask | None = None) -> Stage:
     """Return g + strength·sign(w). First in a chain, it is as if the loss had strength·Σ|w|.
 
@@ -54,7 +55,7 @@ def add_l1_penalty(strength: Hyperparameter, mask: Mask | None = None) -> Stage:
     return per_leaf(lambda g, w, s: g + s * jnp.sign(w), strength, reads_weights=True, mask=mask)
 
 
-@stage(Role.PROXIMAL)
+@stage(Role.PROXIMAL, elementwise=True)
 def proximal_l1(
     strength: Hyperparameter, learning_rate: Hyperparameter, mask: Mask | None = None
 ) -> Stage:

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, tick, value_at
 from optgrad.transforms.leaves import Tree
 from optgrad.transforms.order import Role
-from optgrad.transforms.stage import Stage, stage
+from optgrad.transforms.stage import Stage
 
 # Rechenberg's rule: these balance when one trial in five succeeds.
 _GROWTH = 1.5
@@ -20,7 +21,10 @@ _SHRINKAGE = _GROWTH**-0.25
 
 
 def loss_function(params: Tree, extra_args: Mapping[str, Any]) -> Callable[[Tree], Any]:
-    """The `value_fn` that `update` was given, bound to the other extra arguments that it names."""
+    """The `value_fn` that `update` was given, bound to the other extra arguments that it names.
+
+    A stage that tries points calls this with its `params` and its `**extra_args`.
+    """
     value_fn = extra_args.get("value_fn")
     if value_fn is None or params is None:
         raise TypeError(

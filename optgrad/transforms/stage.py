@@ -1,24 +1,32 @@
 """The `Stage` type: an Optax transformation that knows its name and handles every kind of leaf."""
 
 import functools
-import inspect
 import textwrap
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optgrad.transforms.hyperparameters import Count, checked, is_concrete
-from optgrad.transforms.leaves import Tree, has_dtype, is_none, leafwise, restored, trainable, widen
-from optgrad.transforms.order import Mark, Marks, Role, in_branches
-
-P = ParamSpec("P")
-S = TypeVar("S", bound="Stage")
+from optgrad.compiler import is_concrete
+from optgrad.transforms.hyperparameters import Count
+from optgrad.transforms.leaves import (
+    Tree,
+    has_dtype,
+    is_float,
+    is_none,
+    leafwise,
+    restored,
+    trainable,
+    widen,
+)
+from optgrad.transforms.order import Marks
 
 _REPR_WIDTH = 88
+# Among a stage's arguments, the key of those that went to `*args`.
+UNNAMED = "*"
 
 
 def _is_before_lookahead(updates: Tree, params: Tree) -> bool:
@@ -27,7 +35,7 @@ def _is_before_lookahead(updates: Tree, params: Tree) -> bool:
 
 
 def with_extra_args(transform: Any) -> optax.GradientTransformationExtraArgs:
-    """The transformation, made to take the extra arguments of `update`, if only to ignore them."""
+    """The transformation, stage to take the extra arguments of `update`, if only to ignore them."""
     # `MultiSteps` passes them on, but Optax's helper does not know that, and would drop them.
     if isinstance(getattr(transform.update, "__self__", None), optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(transform.init, transform.update)
@@ -41,29 +49,32 @@ class CountState(NamedTuple):
 
 
 class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    """An `optax.GradientTransformationExtraArgs` with a readable `repr`."""
+    """An `optax.GradientTransformationExtraArgs` with a readable `repr`.
+
+    Make one with `Stage.of`, inside a function that `og.stage` decorates.
+    """
 
     name: str = "Stage"
     arguments: Mapping[str, Any] = MappingProxyType({})
     roles: Marks = ()
-    # Whether its own rule treats each number alike, whichever leaf it is in. See `packed`.
-    is_elementwise: bool = False
+    # Whether its own rule treats each number alike, whichever leaf it is in. None if not known.
+    is_elementwise: bool | None = None
 
     def __new__(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
-        made: Self = super().__new__(cls, init, update)
-        made.__dict__.update(labels_of(update))
-        return made
+        stage: Self = super().__new__(cls, init, update)
+        stage.__dict__.update(labels_of(update))
+        return stage
 
     @classmethod
-    def _labelled(cls, init: Callable[..., Any], update: Any) -> Self:
+    def labelled(cls, init: Callable[..., Any], update: Any) -> Self:
         """A stage whose attributes, present and future, can also be reached from its `update`.
 
         A stage is a named tuple. `jax.tree.map` and Flax rebuild one from its two functions, and
         `optax.chain` keeps only those, so whatever is to last must travel with them.
         """
-        made = cls(init, update)
-        update.optgrad_labels = vars(made)
-        return made
+        stage = cls(init, update)
+        update.optgrad_labels = vars(stage)
+        return stage
 
     @classmethod
     def of(cls, init: Callable[..., Any], update: Callable[..., Any]) -> Self:
@@ -91,10 +102,10 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 jax.tree.map(_carried, state, new_state),
             )
 
-        return cls._labelled(guarded_init, guarded_update)
+        return cls.labelled(guarded_init, guarded_update)
 
     @classmethod
-    def _of_series(cls, series: optax.GradientTransformationExtraArgs) -> Self:
+    def of_series(cls, series: optax.GradientTransformationExtraArgs) -> Self:
         """Like `of`, for stages in series. One may be a lookahead, which needs both its weights."""
         guarded = cls.of(*series)
 
@@ -102,11 +113,18 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             chosen = series if _is_before_lookahead(updates, params) else guarded
             return chosen.update(updates, state, params, **extra_args)
 
-        return cls._labelled(guarded.init, update)
+        return cls.labelled(guarded.init, update)
+
+    @property
+    def inner_stages(self) -> list[Any]:
+        """The stages among its arguments. Schedules, which may be hyperparameters, are left out."""
+        given = (*self.arguments.get(UNNAMED, ()), *self.arguments.values())
+        return [each for each in given if is_stage(each) and not callable(each)]
 
     def __repr__(self) -> str:
-        parts = [repr(stage) for stage in self.arguments.get("stages", ())]
-        parts += [f"{k}={_show(v)}" for k, v in self.arguments.items() if k != "stages"]
+        parts: list[str] = []
+        for name, value in self.arguments.items():
+            parts += map(shown, value) if name == UNNAMED else [f"{name}={shown(value)}"]
         line = f"{self.name}({', '.join(parts)})"
         if len(line) <= _REPR_WIDTH and "\n" not in line:
             return line
@@ -115,7 +133,7 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
 
 def labels_of(update: Any) -> Mapping[str, Any]:
-    """The attributes of the stage of ours that an `update` function belongs to, if any."""
+    """The attributes of the `Stage` that an `update` function belongs to, if any."""
     return getattr(update, "optgrad_labels", {})
 
 
@@ -133,12 +151,14 @@ def _on_whole_tree(value_fn: Callable[..., Any], params: Tree) -> Callable[..., 
 
 
 def _gradient(leaf: Any, param: Any = 0.0) -> jax.Array | None:
-    return widen(leaf) if has_dtype(leaf, jnp.number) and has_dtype(param, jnp.inexact) else None
+    """A leaf of the gradient as a rule sees it."""
+    return widen(leaf) if has_dtype(leaf, jnp.number) and is_float(param) else None
 
 
 def _update(result: Any, gradient: Any, param: Any = None) -> Any:
+    """A leaf of a rule's result as the caller gets it."""
     if result is not None:
-        is_cast = has_dtype(gradient, jnp.inexact) and hasattr(gradient, "dtype")
+        is_cast = is_float(gradient) and hasattr(gradient, "dtype")
         if is_cast and jnp.iscomplexobj(result) == jnp.iscomplexobj(gradient):
             return _carried(gradient, result)
         return result
@@ -149,6 +169,7 @@ def _update(result: Any, gradient: Any, param: Any = None) -> Any:
 
 
 def _carried(old: Any, new: Any) -> Any:
+    """The new leaf in the old one's type, or the old one if the rule had nothing for it."""
     if new is None:
         return old
     if not (hasattr(old, "dtype") and hasattr(new, "dtype")) or new.dtype == old.dtype:
@@ -156,38 +177,8 @@ def _carried(old: Any, new: Any) -> Any:
     return new.astype(jax.dtypes.canonicalize_dtype(old.dtype))
 
 
-def _show(value: Any) -> str:
+def shown(value: Any) -> str:
+    """An argument as a `repr` shows it."""
     if isinstance(value, jax.Array) and value.ndim == 0:
         return str(value) if is_concrete(value) else "<traced>"
     return getattr(value, "__name__", None) or repr(value)
-
-
-def stage(
-    role: Role | None = None, *, elementwise: bool = True
-) -> Callable[[Callable[P, S]], Callable[P, S]]:
-    """Decorate a function that makes a stage: check its arguments and label what it returns."""
-
-    def decorate(factory: Callable[P, S]) -> Callable[P, S]:
-        parameters = inspect.signature(factory).parameters
-        # Numeric defaults are worth showing. Unused switches are noise.
-        defaults = {k: p.default for k, p in parameters.items() if type(p.default) is float}
-
-        @functools.wraps(factory)
-        def labelled(*args: P.args, **kwargs: P.kwargs) -> S:
-            made = factory(*args, **kwargs)
-            given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
-            made.name, made.is_elementwise = factory.__name__, elementwise
-            made.arguments = {
-                name: given[name]
-                for name, parameter in parameters.items()
-                if name in defaults or given.get(name, parameter.default) is not parameter.default
-            }
-            marks = (Mark(role, ""),) if role else made.roles
-            if role and given.get("mask") is not None:
-                marks = in_branches(given["mask"], {True: marks, False: ()})
-            made.roles = tuple(mark._replace(name=made.name) for mark in marks)
-            return made
-
-        return checked(labelled)
-
-    return decorate

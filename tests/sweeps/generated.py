@@ -89,7 +89,7 @@ LOSSES = [
     lambda z, b: jnp.sqrt(jnp.mean((z - jax.nn.one_hot(b["labels"], CLASSES)) ** 2)),
     lambda z, b: jax.nn.logsumexp(entropy(z, b)),
     lambda z, b: -jax.nn.log_softmax(z[:, -1])[jnp.arange(len(z)), b["labels"][:, -1]].mean(),
-    lambda z, b: entropy(z, b).mean() + jnp.std(z, axis=0).mean(),
+    lambda z, b: entropy(z, b).mean() + jnp.sqrt(z.var(axis=0) + 0.01).mean(),
 ]
 METRICS = [
     lambda z, b: jnp.exp(entropy(z, b).mean()),

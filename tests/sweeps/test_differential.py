@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import optgrad as og
-from optgrad.sweeps import engine, hardware, pacing, trainer
-from optgrad.sweeps.cpu import kernels
+from optgrad.compiler import Target, rewriter
+from optgrad.sweeps.execution import engine, pacing, trainer
+from optgrad.sweeps.planning import hardware
 from tests import plain
 from tests.sweeps.generated import OPTIMIZERS, pick, task_function
 from tests.toys import sweep
@@ -59,11 +60,12 @@ def test_a_random_sweep_equals_a_plain_loop(case, monkeypatch, tmp_path):
     if rng.random() < 0.5:
         monkeypatch.setattr(hardware.Hardware, "block_bytes", 2 ** int(rng.integers(9, 16)))
     if rng.random() < 0.25:
-        monkeypatch.setattr(hardware.Hardware, "is_cpu", False)
+        monkeypatch.setattr(Target, "is_cpu", False)
     if rng.random() < 0.2:
         monkeypatch.setattr(engine, "_KEPT_BYTES", 0)
     if rng.random() < 0.6:
-        monkeypatch.setattr(kernels, "BRIEF_EVALUATION_SECONDS", 0)
+        monkeypatch.setattr(rewriter, "_BRIEF_SECONDS", 0)
+    options["rewrites"] = rng.random() < 0.9
     has_x64, arguments = rng.random() < 0.5, (task, optimizer, og.grid(**space))
     with (
         jax.enable_x64(has_x64),

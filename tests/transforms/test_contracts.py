@@ -99,6 +99,13 @@ TABLE = {
         {},
         formula(lambda g, w: 2 * g if g.ndim > 1 else jnp.sign(g)),
     ),
+    "combine": Case(
+        lambda k: og.combine(
+            lambda a, b, k: a + k * b, og.identity(), optax.scale(2.0), hyperparameters=[k]
+        ),
+        {"k": 3.0},
+        optax.scale(7.0),
+    ),
     "per_leaf": Case(lambda k: og.per_leaf(lambda g, k: k * g, k), {"k": 3.0}, optax.scale(3.0)),
     "packed": Case(
         lambda lr: og.packed(og.adamw(lr, weight_decay=0.1, mask=og.matrices_only)),

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgrad.jaxprs import has_tracers
-from optgrad.sweeps.task import Task
+from optgrad.compiler import without_leaks
+from optgrad.sweeps.spec.task import Task
 from optgrad.tasks.modules.buffers import Buffers, find_buffers
 from optgrad.tasks.supervised import Objective, as_pair
 from optgrad.transforms.leaves import Tree
@@ -55,11 +55,7 @@ def _check_no_hidden_arrays(adapter: Adapter, objective: Objective, model: Tree)
         outputs, state = adapter.apply(params, state, x, jax.random.key(0))
         return [leaf for leaf in jax.tree.leaves([outputs, state]) if isinstance(leaf, jax.Array)]
 
-    try:
-        has_hidden_arrays = has_tracers(jax.make_jaxpr(call)(*model).consts)
-    except jax.errors.UnexpectedTracerError:
-        has_hidden_arrays = True
-    if has_hidden_arrays:
+    if without_leaks(lambda: jax.make_jaxpr(call)(*model)) is None:
         raise TypeError(
             "The function that makes the model computes a JAX array and keeps it in a closure or "
             "a static field, where each run cannot have its own. Store it as an ordinary "

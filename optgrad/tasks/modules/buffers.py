@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from optgrad.jaxprs import are_among, computed_from
-from optgrad.transforms.leaves import Tree
+from optgrad.compiler import are_among, computed_from
+from optgrad.transforms.leaves import Tree, is_float
 
 
 class _StateWithBuffers(NamedTuple):
@@ -54,7 +54,7 @@ def find_buffers(
         has_penalty: Whether a penalty may train parameters that `loss` does not read at all.
     """
     shapes, structure = jax.tree.flatten(params)
-    floats = [i for i, leaf in enumerate(shapes) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    floats = [i for i, leaf in enumerate(shapes) if is_float(leaf)]
 
     def backward(cotangent: jax.Array, leaves: list[Any], state: Tree) -> Any:
         def forward(weights: dict[int, Any]) -> Any:

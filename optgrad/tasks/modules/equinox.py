@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import jax
 
-from optgrad.sweeps.task import Task, count_examples
+from optgrad.sweeps.spec.task import Task, count_examples
 from optgrad.tasks.modules.adapter import module_task
 from optgrad.tasks.modules.calls import Call, evaluation_key, keys_for, without_keys_if_possible
 from optgrad.tasks.modules.makers import check_maker, trace_maker

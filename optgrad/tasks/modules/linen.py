@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from optgrad.sweeps.task import Task
+from optgrad.sweeps.spec.task import Task
 from optgrad.tasks.modules.adapter import blank_batch, first_batch, module_task
 from optgrad.tasks.modules.calls import evaluation_key
 from optgrad.tasks.modules.linen_calls import LinenCall

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from optgrad.jaxprs import has_tracers
+from optgrad.compiler import is_concrete
 from optgrad.transforms.leaves import Tree
 
 T = TypeVar("T")
@@ -32,6 +32,6 @@ def trace_maker(make_parts: Callable[[jax.Array], tuple[T, Tree]]) -> tuple[T, T
     traced, shapes = jax.make_jaxpr(arrays, return_shape=True)()
     # A module would store a traced setting, such as a dropout rate, as one more array to train.
     # Failing here makes a sweep compile that axis once per value.
-    if has_tracers(traced.consts):
+    if not is_concrete(traced.consts):
         raise TypeError("A module's settings must be plain numbers, and not traced values.")
     return static_parts[0], shapes

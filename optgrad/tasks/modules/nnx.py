@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from optgrad.jaxprs import has_tracers, is_key
-from optgrad.sweeps.task import Task
+from optgrad.compiler import is_concrete, is_key
+from optgrad.sweeps.spec.task import Task
 from optgrad.tasks.modules.adapter import module_task
 from optgrad.tasks.modules.calls import Call, evaluation_key, keys_for, without_keys_if_possible
 from optgrad.tasks.modules.makers import check_maker, trace_maker
@@ -45,7 +45,7 @@ def _traced_attributes(model: Any) -> list[tuple[Any, str]]:
         (holder, name)
         for holder in holders
         for name, value in vars(holder).items()
-        if has_tracers(jax.tree.leaves(value, is_leaf=nnx.is_data))
+        if not is_concrete(jax.tree.leaves(value, is_leaf=nnx.is_data))
     ]
 
 

@@ -1,0 +1,1 @@
+"""Read and edit traced functions, which JAX calls jaxprs."""

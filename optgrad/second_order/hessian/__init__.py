@@ -1,0 +1,1 @@
+"""Form the Hessian, or its products with vectors."""

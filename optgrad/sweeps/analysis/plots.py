@@ -1,0 +1,292 @@
+"""Figures of a sweep. Each draws on the Matplotlib axes that it is given."""
+
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import NDArray
+
+from optgrad.sweeps.analysis.ranking import ranked, winners
+from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.spec.configs import UNUSED, describe
+
+_MAX_TICKS = 12
+_MAX_LEGEND = 12
+# Curves with more points than this get no markers.
+_MAX_MARKED = 12
+_NUMBER = FuncFormatter(lambda value, _: f"{value:.3g}")
+
+
+def new_axes() -> Axes:
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(6, 4), layout="constrained")[1]
+
+
+def _text(label: Any) -> str:
+    """A label as literal text: Matplotlib would read dollars as mathematics."""
+    if isinstance(label, float):
+        # A value that was typed in is shown whole, since 0.9999 is not 1. The rest are rounded.
+        whole = f"{label:.5g}"
+        return whole if float(whole) == label else f"{label:.3g}"
+    return str(label).replace("$", r"\$")
+
+
+def _is_logarithmic(values: NDArray[Any]) -> bool:
+    """Whether distinct, sorted values are spread more evenly in the logarithm."""
+    if len(values) < 2 or values[0] <= 0:
+        return False
+    if len(values) == 2:
+        return bool(values[1] >= 10 * values[0])
+    even = np.linspace(0, 1, len(values))
+    linear, log = (
+        np.abs((v - v[0]) / (v[-1] - v[0]) - even).mean() for v in (values, np.log(values))
+    )
+    return bool(log < linear)
+
+
+def _positions(records: Records, name: str, rows: NDArray[np.intp], axis: Any) -> NDArray[Any]:
+    """Where each value of a sweep's axis lies along a plot's axis, which is set up to match."""
+    sweep_axis, ax, which = records.configs.axes[name], axis.axes, axis.axis_name
+    present = np.setdiff1d(records.configs.codes[name][rows], [UNUSED])
+    axis.set_label_text(_text(name))
+    if sweep_axis.is_ordered:
+        numbers = sweep_axis.coordinate.astype(float)
+        present = present[np.argsort(numbers[present])]
+    if sweep_axis.is_ordered and np.isfinite(numbers[present]).all():
+        is_logarithmic = _is_logarithmic(numbers[present])
+        if is_logarithmic:
+            ax.set(**{f"{which}scale": "log"})
+        is_even = len(present) > 1 and np.allclose(
+            np.diff(numbers[present], 2), 0, atol=0.01 * np.ptp(numbers[present])
+        )
+        if is_logarithmic or is_even or not records.configs.is_grid:
+            if len(present) <= _MAX_TICKS // 2:
+                axis.set_ticks(numbers[present], [_text(sweep_axis.labels[c]) for c in present])
+                axis.set_ticks([], minor=True)
+            return numbers
+    # Labels, and numbers such as 0, 0.1, 1 or 1, 2, inf that suit no scale, are spaced evenly.
+    positions = np.full(len(sweep_axis.labels), np.nan)
+    positions[present] = np.arange(len(present))
+    shown = present[:: -(-len(present) // _MAX_TICKS)]
+    axis.set_ticks(positions[shown], [_text(sweep_axis.labels[code]) for code in shown])
+    return positions
+
+
+def _edges(centres: NDArray[np.float64], axis: Any) -> NDArray[np.float64]:
+    scale = axis.get_transform()
+    even = scale.transform(centres)
+    gaps = np.diff(even) if len(even) > 1 else np.ones(1)
+    edges = np.r_[even[0] - gaps[0] / 2, (even[1:] + even[:-1]) / 2, even[-1] + gaps[-1] / 2]
+    return scale.inverted().transform(edges)  # type: ignore[no-any-return]
+
+
+def _range(values: NDArray[Any], sign: int) -> tuple[float, float, bool]:
+    """Limits that cut off runs that blew up, and whether the values call for a log scale."""
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 0.0, 1.0, False
+    low, high = float(values.min()), float(values.max())
+    is_logarithmic = sign > 0 and low > 0 and high > 5 * low
+    scores = np.log(values) if is_logarithmic else sign * values
+    best, lower, median, upper = np.quantile(scores, [0, 0.25, 0.5, 0.75], method="lower")
+    # The upper quartile is itself an outlier when much of a grid blows up.
+    reach = min(upper + (upper - lower) - best, 6 * (median - best)) or np.inf
+    worst = float(values[scores <= best + reach][scores[scores <= best + reach].argmax()])
+    low, high = (low, worst) if sign > 0 else (worst, high)
+    return low, high, is_logarithmic and high > 5 * low
+
+
+def _legend(ax: Axes, handles: dict[str, Any], title: str | None = None) -> None:
+    if 0 < len(handles) <= _MAX_LEGEND and any(handles):
+        ax.legend(
+            handles.values(), handles, title=title and _text(title), frameon=False, fontsize="small"
+        )
+
+
+def heatmap(
+    records: Records,
+    x: str,
+    y: str,
+    metric: str,
+    sign: int,
+    rows: NDArray[np.intp],
+    limits: tuple[float, float] | None,
+    ax: Axes,
+) -> None:
+    configs, scores = records.configs, sign * records.final(metric)
+    along = [
+        _positions(records, n, rows, a)[configs.codes[n][rows]]
+        for n, a in ((x, ax.xaxis), (y, ax.yaxis))
+    ]
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = scores[rows].mean(axis=1)
+    has_diverged = records.diverged[rows].any(axis=1)
+    if configs.is_grid:
+        (xs, column), (ys, line) = (np.unique(each, return_inverse=True) for each in along)
+        best, is_bad = np.full((len(ys), len(xs)), np.nan), np.zeros((len(ys), len(xs)), bool)
+        np.fmin.at(best, (line, column), means)
+        np.logical_or.at(is_bad, (line, column), has_diverged)
+        is_bad &= np.isnan(best)
+        values, (bad_x, bad_y) = sign * best, (each[is_bad] for each in np.meshgrid(xs, ys))
+    else:
+        values, (bad_x, bad_y) = sign * means, (each[has_diverged] for each in along)
+    low, high, is_logarithmic = _range(values, sign)
+    if limits:
+        low, high = limits
+        is_logarithmic = 0 < 5 * low < high
+    style: dict[str, Any] = {
+        "norm": (LogNorm if is_logarithmic else Normalize)(low, high),
+        "cmap": "viridis_r" if sign > 0 else "viridis",
+    }
+    drawn: Any
+    if configs.is_grid:
+        drawn = ax.pcolormesh(
+            _edges(xs, ax.xaxis), _edges(ys, ax.yaxis), values, rasterized=True, **style
+        )
+        ax.set_facecolor("0.92")
+    else:
+        drawn = ax.scatter(along[0], along[1], c=values, **style)
+    size = min(25, 5000 / values.size)
+    ax.scatter(
+        bad_x,
+        bad_y,
+        size,
+        "firebrick",
+        marker="x",
+        linewidths=min(1, size / 5),
+        label="diverged",
+        rasterized=True,
+    )
+    if not np.isnan(means).all():
+        best_x, best_y = (each[np.nanargmin(means)] for each in along)
+        ax.scatter(
+            best_x, best_y, 160, "white", marker="*", edgecolors="black", label="best", zorder=3
+        )
+    extend = "max" if (values > high).any() else "min" if (values < low).any() else "neither"
+    bar = ax.figure.colorbar(drawn, ax=ax, label=_text(metric), extend=extend)
+    _plain_ticks(bar.ax.yaxis, low, high)
+
+
+def _plain_ticks(axis: Any, low: float, high: float) -> None:
+    if axis.get_scale() == "log" and high < 1000 * low:
+        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=_NUMBER)
+        axis.set_minor_formatter(NullFormatter())
+
+
+def _band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> Any:
+    """The mean over seeds, which are the first axis, within their range. NaN leaves a gap."""
+    marker = "o" if len(x) <= _MAX_MARKED else None
+    with np.errstate(invalid="ignore", over="ignore"):
+        (line,) = ax.plot(
+            x, runs.mean(axis=0, dtype=float), marker=marker, markersize=3, color=colour
+        )
+    ax.fill_between(
+        x, runs.min(axis=0), runs.max(axis=0), color=line.get_color(), alpha=0.2, linewidth=0
+    )
+    return line
+
+
+def _value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign: int) -> None:
+    """Scale the vertical axis to the values, leaving out those above `ceiling`."""
+    ax.set_ylabel(_text(name))
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        return
+    low, high = float(finite.min()), float(min(finite.max(), ceiling))
+    is_logarithmic = sign > 0 and low > 0 and high > 5 * low
+    if is_logarithmic:
+        ax.set_yscale("log")
+        _plain_ticks(ax.yaxis, low, high)
+    if low < high < finite.max():
+        margin = (high / low) ** 0.05 if is_logarithmic else (high - low) / 20
+        ax.set_ylim(
+            (low / margin, high * margin) if is_logarithmic else (low - margin, high + margin)
+        )
+
+
+def curves(
+    records: Records, name: str, sign: int, shown: dict[str, int], by: str | None, ax: Axes
+) -> None:
+    is_probe = name in records.probes
+    values = (records.probes if is_probe else records.metrics)[name]
+    steps = np.arange(values.shape[-1]) if is_probe else records.steps
+    is_ordered = by is not None and records.configs.axes[by].is_ordered
+    colours = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(shown))) if is_ordered else None
+    lines = {}
+    for number, (label, row) in enumerate(shown.items()):
+        # Runs of different lengths are not all evaluated at the same steps.
+        kept = (steps <= records.lengths[row]) & ~np.isnan(values[row]).all(axis=0)
+        note = " (diverged)" if records.diverged[row].any() else ""
+        colour = None if colours is None else colours[number]
+        lines[_text(label) + note] = _band(ax, steps[kept], values[row][:, kept], colour)
+    drawn = values[list(shown.values())]
+    start = np.fmax.reduce(drawn[..., 0], axis=None)
+    has_ceiling = name.endswith("_loss") and steps[0] == 0 and start > 0
+    _value_axis(ax, name, drawn, 10 * start if has_ceiling else np.inf, sign)
+    ax.set_xlabel("update" if is_probe else "step")
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    _legend(ax, lines, by)
+
+
+def curves_to_show(
+    records: Records, scores: NDArray[np.float64], rows: NDArray[np.intp], by: str | None, top: int
+) -> dict[str, int]:
+    """The best row for each value of an axis, or else the best few rows, by legend label."""
+    configs = records.configs
+    if by is None:
+        order = dict.fromkeys([*ranked(scores, rows)[:top], *rows[:top]])
+        return {describe(configs.labels(row)): row for row in list(order)[:top]}
+    # A value with no ranked row still shows how far one of its runs got.
+    return {
+        describe({"": label})[1:]: row
+        if row is not None
+        else int(rows[configs.codes[by][rows] == configs.code(by, label)][0])
+        for label, row in winners(records, scores, rows, by).items()
+    }
+
+
+def sensitivity(
+    records: Records,
+    name: str,
+    metric: str,
+    sign: int,
+    rows: NDArray[np.intp],
+    by: str | None,
+    ax: Axes,
+) -> None:
+    configs, finals = records.configs, records.final(metric)
+    positions, lines, drawn = _positions(records, name, rows, ax.xaxis), {}, []
+    for part in configs.split(rows, [by] if by else []):
+        best = winners(records, sign * finals, part, name)
+        x = positions[np.setdiff1d(configs.codes[name][part], [UNUSED])]
+        gap = np.full(records.seeds, np.nan)
+        runs = np.array([gap if row is None else finals[row] for row in best.values()])
+        line = _band(ax, np.sort(x), runs[np.argsort(x)].T)
+        lines[_text(configs.labels(part[0]).get(by, "")) if by else ""] = line
+        drawn.append(runs.ravel())
+        # Crosses along the top mark the values at which everything diverged.
+        healthy = configs.codes[name][part][~records.diverged[part].any(axis=1)]
+        bad = np.setdiff1d(x, positions[healthy])
+        height = np.full(len(bad), 1 - 0.03 * len(lines))
+        ax.plot(bad, height, "x", color=line.get_color(), transform=ax.get_xaxis_transform())
+    values = np.concatenate(drawn)
+    _value_axis(ax, metric, values, _range(values, sign)[1], sign)
+    _legend(ax, lines, by)
+
+
+def budget(table: xr.Dataset, ax: Axes) -> None:
+    lines = {}
+    for label, curve in zip(table.optimizer.values, table.expected, strict=True):
+        (line,) = ax.plot(table.trials, curve)
+        low, high = (table[end].sel(optimizer=label) for end in ("low", "high"))
+        ax.fill_between(table.trials, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        lines[_text(label)] = line
+    ax.set(xscale="log", xlabel="tuning trials")
+    _plain_ticks(ax.xaxis, 1, int(table.trials[-1]))
+    _value_axis(ax, f"expected {table.reported}", table.expected.values, np.inf, 1)
+    _legend(ax, lines if len(lines) > 1 else {})

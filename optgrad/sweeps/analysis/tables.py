@@ -1,0 +1,182 @@
+"""A sweep's records as labelled arrays and tables."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from optgrad.sweeps.analysis.ranking import ranked
+from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.spec.configs import UNUSED, Configs
+
+# A spreadsheet runs a cell that begins with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# An array over all axes gives way to a list of configurations if it is both this large and has this
+# many cells for each configuration. Below either, the handier layout is worth its memory.
+_LARGE_BYTES = 2**27
+_CELLS_PER_CONFIGURATION = 10
+# `diverged`, `diverged_at`, `pruned` and `finished`, and a cell's place in `_placement`.
+_MARK_BYTES = 19
+
+
+def _index(labels: NDArray[Any]) -> pd.Index:
+    """The labels as they are. Left to itself, pandas makes NaN of a None among words."""
+    has_none = labels.dtype == object and any(label is None for label in labels)
+    return pd.Index(labels, dtype=object if has_none else None)
+
+
+def _series(labels: NDArray[Any], codes: NDArray[np.intp]) -> pd.Series:
+    index = _index(labels)
+    return pd.Series(index[codes], dtype=index.dtype)
+
+
+def _column(configs: Configs, name: str, rows: NDArray[np.intp]) -> pd.Series:
+    """The rows' labels on an axis, and NaN where a row does not take it."""
+    axis, codes = configs.axes[name], configs.codes[name][rows]
+    if (codes != UNUSED).all():
+        return _series(axis.coordinate, codes)
+    labels = np.array([*axis.labels, np.nan], float if axis.is_ordered else object)
+    return _series(labels, codes)
+
+
+def _columns(configs: Configs, rows: NDArray[np.intp]) -> dict[str, Any]:
+    return {name: _column(configs, name, rows) for name in configs.axes}
+
+
+def _placement(configs: Configs) -> tuple[NDArray[np.intp], tuple[str, ...], dict[str, Any]]:
+    """The row behind each cell of the labelled array (−1 for none), its dimensions and labels."""
+    dims = tuple(configs.axes) if configs.is_grid else tuple(configs.axes.keys() & {"optimizer"})
+    coords: dict[str, Any] = {name: configs.axes[name].coordinate for name in dims}
+    coords |= {name: _index(labels) for name, labels in coords.items() if labels.dtype == object}
+    parts = configs.by_optimizer(np.arange(configs.size))
+    trials = [] if configs.is_grid else [max(map(len, parts))]
+    cells = np.full([*map(len, coords.values()), *trials], -1)
+    for rows in parts:
+        index = [configs.codes[name][rows] for name in dims] + [np.arange(len(rows))] * len(trials)
+        used = [place for place, codes in enumerate(index) if codes[0] != UNUSED]
+        # A row is repeated along the axes that its optimizer does not take.
+        view = np.moveaxis(cells, used, range(len(used)))
+        view[tuple(index[place] for place in used)] = (
+            rows.reshape(-1, *[1] * (cells.ndim - len(used))) if used else rows[0]
+        )
+    if not configs.is_grid:
+        dims, coords["trial"] = (*dims, "trial"), np.arange(trials[0])
+        for name in (name for name in configs.axes if name != "optimizer"):
+            labels = _column(configs, name, np.arange(configs.size))
+            spread = labels.reindex(cells.ravel()).to_numpy().reshape(cells.shape)
+            # The fast path leaves the labels as they are, and so a None among words.
+            coords[name] = xr.Variable(dims, spread, fastpath=True)
+    return cells, dims, coords
+
+
+def _is_too_sparse(records: Records) -> bool:
+    """Whether an array over all axes would be out of proportion to the runs.
+
+    It goes by all that was recorded, so that every array from one result has the same layout.
+    """
+    configs = records.configs
+    cells = math.prod(len(axis.labels) for axis in configs.axes.values())
+    series = [*records.metrics.values(), *records.probes.values()]
+    cell_bytes = sum(values[0].nbytes for values in series) + _MARK_BYTES * records.seeds
+    is_sparse = cells > _CELLS_PER_CONFIGURATION * configs.size
+    return configs.is_grid and is_sparse and cells * cell_bytes > _LARGE_BYTES
+
+
+def _listing(configs: Configs) -> tuple[NDArray[np.intp], tuple[str, ...], Any]:
+    """Like `_placement`, for one dimension that lists the configurations."""
+    # pandas, too, has the code −1 for a missing label.
+    index = pd.MultiIndex(
+        levels=[_index(axis.coordinate) for axis in configs.axes.values()],
+        codes=[configs.codes[name] for name in configs.axes],
+        names=list(configs.axes),
+    )
+    # The user may have an axis of this name.
+    dimension = "trial" if "configuration" in configs.axes else "configuration"
+    coords = xr.Coordinates.from_pandas_multiindex(index, dimension)
+    return np.arange(configs.size), (dimension,), coords
+
+
+def labelled(records: Records, variables: dict[str, tuple[tuple[str, ...], Any]]) -> xr.Dataset:
+    """Spread arrays with a row for each configuration over the sweep's axes."""
+    cells, dims, coords = (_listing if _is_too_sparse(records) else _placement)(records.configs)
+    is_in_order = np.array_equal(cells.ravel(), np.arange(records.configs.size))
+
+    def spread(values: NDArray[Any]) -> NDArray[Any]:
+        if is_in_order:
+            return values.reshape(*cells.shape, *values.shape[1:]).copy()
+        dense = values[cells]
+        dense[cells < 0] = False if values.dtype == bool else np.nan
+        return dense
+
+    inner = {"seed": np.arange(records.seeds), "step": records.steps}
+    if any("update" in each for each, _ in variables.values()):
+        inner["update"] = np.arange(records.steps[-1])
+    data = {name: ((*dims, *each), spread(values)) for name, (each, values) in variables.items()}
+    return xr.Dataset(data, coords).assign_coords(inner)
+
+
+def _marks(records: Records) -> dict[str, NDArray[Any]]:
+    return {
+        "diverged": records.diverged,
+        "diverged_at": np.where(records.diverged, records.diverged_at, np.nan),
+        "pruned": np.broadcast_to(records.pruned[:, None], records.reached.shape),
+        "finished": records.finished,
+    }
+
+
+def dataset(records: Records) -> xr.Dataset:
+    """Every metric, probe and mark."""
+    kinds = {
+        ("seed", "step"): records.metrics,
+        ("seed", "update"): records.probes,
+        ("seed",): _marks(records),
+    }
+    return labelled(records, {k: (d, v) for d, named in kinds.items() for k, v in named.items()})
+
+
+def tidy(records: Records) -> pd.DataFrame:
+    """A row for each configuration, seed and recorded step."""
+    shape = records.configs.size, records.seeds, len(records.steps)
+    within = np.broadcast_to((records.steps <= records.lengths[:, None])[:, None], shape)
+    # A healthy run with no value at a step that it passed was stored before that step was added.
+    has_passed = (records.steps <= records.reached[..., None]) & ~records.diverged[..., None]
+    within = within & ~(has_passed & np.isnan(records.metrics["train_loss"]))
+    rows, seeds, slots = np.nonzero(within)
+    columns = _columns(records.configs, rows)
+    columns |= {"seed": seeds, "step": records.steps[slots]}
+    columns |= {name: values[within] for name, values in records.metrics.items()}
+    return pd.DataFrame(columns | {k: v[rows, seeds] for k, v in _marks(records).items()})
+
+
+def summary(records: Records, metric: str, sign: int) -> pd.DataFrame:
+    """A row for each configuration, the best first, with its final means over seeds."""
+    every = np.arange(records.configs.size)
+    order = ranked(sign * records.final(metric), every)
+    rows = np.concatenate([order, np.setdiff1d(every, order)])
+    columns = _columns(records.configs, rows)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for name in records.metrics:
+            columns[name] = records.final(name)[rows].mean(axis=1)
+            if name == metric and records.seeds > 1:
+                columns[f"{name}_spread"] = records.final(name)[rows].std(axis=1, ddof=1)
+    columns["diverged"] = records.diverged[rows].sum(axis=1)
+    if records.pruned.any():
+        columns["pruned"] = records.pruned[rows]
+    return pd.DataFrame(columns)
+
+
+def as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with an apostrophe before any text that a spreadsheet would take for a formula."""
+
+    def quoted(value: Any) -> Any:
+        # An empty cell means that the optimizer does not take the axis.
+        if value is None:
+            return "None"
+        is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+        return f"'{value}" if is_risky else value
+
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    return frame.assign(**{name: texts[name].map(quoted) for name in texts}).rename(columns=quoted)

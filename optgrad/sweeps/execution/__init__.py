@@ -1,0 +1,1 @@
+"""Train chunks of runs on threads, devices and hosts."""

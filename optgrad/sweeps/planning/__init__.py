@@ -1,0 +1,1 @@
+"""Trace, group and size a sweep for a described device."""

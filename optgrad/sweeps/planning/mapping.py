@@ -1,0 +1,42 @@
+"""Find which of a run's values differ within a chunk, so that `vmap` maps no more than it must."""
+
+from typing import Any
+
+import jax
+
+from optgrad import compiler
+from optgrad.compiler import NO_TAGS, Tags
+from optgrad.sweeps.planning.run import BY_CONFIG, BY_RUN, BY_SEED, Carry, Run, Traced
+
+
+def number_tags(numbers: Any) -> Any:
+    return jax.tree.map(lambda number: BY_CONFIG if number.ndim else NO_TAGS, numbers)
+
+
+def _propagate(traced: Traced, *tags: Any) -> Any:
+    results = compiler.propagate(
+        traced.closed, jax.tree.leaves([number_tags(traced.numbers), tags])
+    )
+    return jax.tree.structure(traced.outputs).unflatten(results)
+
+
+def carry_tags(run: Run) -> Carry:
+    """What each leaf of the carry varies by.
+
+    A step counter varies by nothing. Left unmapped, it lets a `lax.cond` skip its work.
+    """
+    first = _propagate(run.init_optimizer, _propagate(run.init_model, BY_SEED))
+    leaves, structure = jax.tree.flatten(first._replace(diverged_at=BY_RUN))
+
+    def after_a_step(leaves: list[Tags]) -> list[Tags]:
+        carry = structure.unflatten(leaves)
+        outcomes = [carry]
+        for size, step in run.steps.items():
+            batch = [NO_TAGS if size is None else BY_SEED] * len(step.inputs[-1])
+            outcomes.append(_propagate(step, BY_SEED, NO_TAGS, carry, batch)[0])
+        # The model that is evaluated is laid out like the one that is trained.
+        if run.eval_model:
+            outcomes.append(carry._replace(model=_propagate(run.eval_model, carry)))
+        return jax.tree.leaves(jax.tree.map(Tags.union, *outcomes))  # type: ignore[no-any-return]
+
+    return structure.unflatten(compiler.settled(after_a_step, leaves))  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""What runs have recorded, in memory and on disk."""

@@ -1,0 +1,1 @@
+"""What to run: the task, the space, the settings, probes and pruning."""

@@ -1,0 +1,220 @@
+"""The table of distinct configurations in a sweep, and which function takes which axis."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optgrad.sweeps.spec.space import Axis, Space, make_axis, plain
+
+UNUSED = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Configs:
+    """One row for each configuration that is trained.
+
+    `codes[name][row]` is the position of the row's value on that axis, or `UNUSED` where the
+    row's optimizer does not take the axis.
+    """
+
+    axes: Mapping[str, Axis]
+    codes: Mapping[str, NDArray[np.intp]]
+    size: int
+    is_grid: bool
+
+    def values(self, row: int) -> dict[str, Any]:
+        """The row's hyperparameters, as they were given."""
+        return {k: self.axes[k].values[c[row]] for k, c in self.codes.items() if c[row] != UNUSED}
+
+    def labels(self, row: int) -> dict[str, Any]:
+        """The row's hyperparameters, as results show them."""
+        return {k: self.axes[k].labels[c[row]] for k, c in self.codes.items() if c[row] != UNUSED}
+
+    def column(self, name: str, rows: NDArray[np.intp]) -> NDArray[Any]:
+        """The values that some rows have on a numeric axis."""
+        return self.axes[name].numbers[self.codes[name][rows]]
+
+    def check_axis(self, name: str) -> None:
+        if name not in self.axes:
+            raise ValueError(f"There is no axis {name!r}. {suggest(name, self.axes)}")
+
+    def _find(self, name: str, label: Any) -> int | None:
+        self.check_axis(name)
+        axis, label = self.axes[name], plain(label)
+        for known in (axis.labels, axis.values):
+            for place, candidate in enumerate(known):
+                if _is_same(candidate, label):
+                    return place
+        return None
+
+    def code(self, name: str, label: Any) -> int:
+        """The position on an axis of a label, or of the value that a label stands for."""
+        if (place := self._find(name, label)) is None:
+            labels = list(self.axes[name].labels)
+            raise ValueError(f"The axis {name!r} has no value {label!r}. It has {labels}.")
+        return place
+
+    def matching(self, labels: Mapping[str, Any]) -> NDArray[np.intp]:
+        """The rows that have these labels, or one in a list, or do not depend on their axes."""
+        keep = np.ones(self.size, bool)
+        for name, label in labels.items():
+            # A list that is itself one of the axis's values means that value.
+            are_several = type(label) is list and self._find(name, label) is None
+            codes = [self.code(name, each) for each in (label if are_several else [label])]
+            keep &= np.isin(self.codes[name], (*codes, UNUSED))
+        return np.flatnonzero(keep)
+
+    def by_optimizer(self, rows: NDArray[np.intp]) -> list[NDArray[np.intp]]:
+        return self.split(rows, self.axes.keys() & {"optimizer"})
+
+    def split(self, rows: NDArray[np.intp], names: Collection[str]) -> list[NDArray[np.intp]]:
+        """The rows, parted into the sets that agree on the named axes."""
+        if not names or not len(rows):
+            return [rows]
+        keys = np.stack([self.codes[name][rows] for name in names], axis=1)
+        _, part, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        return np.split(rows[np.argsort(part.ravel(), kind="stable")], np.cumsum(sizes)[:-1])
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if hasattr(one, "shape") or hasattr(other, "shape"):
+        return one is other or np.array_equal(one, other)
+    return one is other or bool(one == other)
+
+
+def describe(labels: Mapping[str, Any]) -> str:
+    """A configuration in a few words."""
+    return ", ".join(
+        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in labels.items()
+    )
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """A sentence that offers the nearest of the known names, and lists them."""
+    if not known:
+        return "There is nothing to choose from."
+    initials = [each for each in known if name == "".join(w[:1] for w in each.split("_"))]
+    nearest = initials or difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    return "".join(f"Did you mean {x!r}? " for x in nearest[:1]) + f"Known: {', '.join(known)}."
+
+
+def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    unnamed = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY)
+    return [p for p in inspect.signature(factory).parameters.values() if p.kind not in unnamed]
+
+
+def given(factory: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..., Any]:
+    """`factory`, with those of the values that it takes as its defaults."""
+    return functools.partial(factory, **{name: values[name] for name in taken_by(factory, values)})
+
+
+def taken_by(factory: Callable[..., Any], names: Collection[str]) -> list[str]:
+    """Those of the names that `factory` accepts as keyword arguments."""
+    parameters = _parameters(factory)
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    accepted = {p.name for p in parameters}
+    return [name for name in names if name != "optimizer" and (takes_all or name in accepted)]
+
+
+def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> None:
+    for name in space.axes.keys() & {"steps", "epochs", "seeds"}:
+        raise ValueError(
+            f"An axis cannot be called {name!r}: it would label runs with {name} that they do not "
+            f"have, since only the sweep's own arguments set those. Rename it, as in total_{name}."
+        )
+    taken = {name for factory in factories.values() for name in taken_by(factory, space.axes)}
+    for name in space.axes:
+        if name not in taken:
+            known = {p.name: None for f in factories.values() for p in _parameters(f)}
+            raise ValueError(
+                f"Neither the optimizer nor the task takes the axis {name!r}. "
+                + suggest(name, known)
+            )
+    for owner, factory in factories.items():
+        for p in _parameters(factory):
+            if p.default is p.empty and p.kind is not p.VAR_KEYWORD and p.name not in space.axes:
+                raise ValueError(f"The {owner} needs {p.name!r}, but there is no such axis.")
+
+
+def _union(name: str, axes: list[Axis]) -> Axis:
+    if all(axis is axes[0] for axis in axes):
+        return axes[0]
+    values: dict[Any, Any] = {}
+    for axis in axes:
+        for label, value in zip(axis.labels, axis.values, strict=True):
+            if not _is_same(values.setdefault(label, value), value):
+                raise ValueError(f"The label {label!r} of {name!r} stands for two values.")
+    is_numeric = all(type(label) in (int, float) for label in values)
+    return make_axis(name, dict(sorted(values.items())) if is_numeric else values)
+
+
+def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
+    """One table of all distinct rows in order of appearance, and where each table's rows went."""
+    names = dict.fromkeys(name for table in tables for name in table.axes)
+    axes = {n: _union(n, [t.axes[n] for t in tables if n in t.axes]) for n in names}
+
+    def recoded(table: Configs, name: str) -> NDArray[np.intp]:
+        if name not in table.axes:
+            return np.full(table.size, UNUSED)
+        places = {label: place for place, label in enumerate(axes[name].labels)}
+        moves = np.array([*(places[label] for label in table.axes[name].labels), UNUSED])
+        return moves[table.codes[name]]
+
+    sizes = [table.size for table in tables]
+    codes = {name: np.concatenate([recoded(table, name) for table in tables]) for name in axes}
+    keys = (
+        zip(*(column.tolist() for column in codes.values()), strict=True)
+        if codes
+        else [()] * sum(sizes)
+    )
+    numbers: dict[tuple[int, ...], int] = {}
+    rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    first = np.unique(rows, return_index=True)[1]
+    codes = {name: column[first] for name, column in codes.items()}
+    merged = Configs(axes, codes, len(first), all(table.is_grid for table in tables))
+    return merged, np.split(rows, np.cumsum(sizes)[:-1])
+
+
+def tabulate(
+    task: Callable[..., Any],
+    optimizers: Mapping[Any, Callable[..., Any]],
+    spaces: Mapping[Any, Space],
+    optimizer_axis: Axis | None,
+) -> Configs:
+    """List the configurations. An optimizer is not run again for an axis that it does not take."""
+    tables = []
+    for position, (label, optimizer) in enumerate(optimizers.items()):
+        space = spaces[label]
+        sharing = {k: v for k, v in optimizers.items() if spaces[k] is space}
+        owners = {
+            f"optimizer {k!r}" if optimizer_axis else "optimizer": v for k, v in sharing.items()
+        }
+        _check_names(space, {"task": task, **owners})
+        axes = {
+            k: v for k, v in space.axes.items() if taken_by(task, [k]) or taken_by(optimizer, [k])
+        }
+        if space.points:
+            size, codes = space.size, {name: space.points[name] for name in axes}
+        else:
+            shape = [len(axis.values) for axis in axes.values()]
+            size = math.prod(shape)
+            codes = dict(zip(axes, np.indices(shape).reshape(len(shape), size), strict=True))
+        if optimizer_axis:
+            axes = {"optimizer": optimizer_axis, **axes}
+            codes["optimizer"] = np.full(size, position)
+        tables.append(Configs(axes, codes, size, not space.points))
+    merged, _ = merge(tables)
+    # Axes keep the order in which the user wrote them, whoever takes them.
+    order = dict.fromkeys(["optimizer", *(n for space in spaces.values() for n in space.axes)])
+    names = [name for name in order if name in merged.axes]
+    return dataclasses.replace(
+        merged, axes={n: merged.axes[n] for n in names}, codes={n: merged.codes[n] for n in names}
+    )

@@ -1,0 +1,65 @@
+"""Random and quasi-random spaces."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optgrad.sweeps.spec.space import Interval, Space, make_axis
+from optgrad.sweeps.spec.task import whole_number
+
+
+def uniform(low: float, high: float) -> Interval:
+    """Values spread evenly from `low` to `high`."""
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"A range needs finite ends with low < high, but got {low} and {high}.")
+    return Interval(low, high, False)
+
+
+def log_uniform(low: float, high: float) -> Interval:
+    """Values from `low` to `high`, spread evenly in the logarithm."""
+    if low <= 0:
+        raise ValueError(f"log_uniform needs ends above 0, but got {low} and {high}.")
+    return dataclasses.replace(uniform(low, high), is_logarithmic=True)
+
+
+def _space(unit_points: NDArray[np.float64], ranges: dict[str, Any]) -> Space:
+    axes, points = {}, {}
+    for (name, given), unit in zip(ranges.items(), unit_points.T, strict=True):
+        if isinstance(given, Interval):
+            low, high, is_logarithmic = dataclasses.astuple(given)
+            values = low * (high / low) ** unit if is_logarithmic else low + (high - low) * unit
+            distinct, points[name] = np.unique(values, return_inverse=True)
+            axes[name] = make_axis(name, distinct.tolist())
+        elif isinstance(given, tuple):
+            raise TypeError(
+                f"{name}={given} could be a range or choices. For a range write og.uniform or "
+                "og.log_uniform, and for choices a list."
+            )
+        else:
+            axes[name] = make_axis(name, given)
+            points[name] = (unit * len(axes[name].values)).astype(np.intp)
+    return Space(axes, points)
+
+
+def random(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:
+    """`count` independent points. Each range is `uniform`, `log_uniform` or a list of choices.
+
+    A larger count keeps the earlier points. Points that coincide are trained once.
+
+    Examples:
+        >>> len(random(20, lr=log_uniform(1e-4, 1), b1=uniform(0.5, 0.99)))
+        20
+    """
+    shape = whole_number("count", count), len(ranges)
+    return _space(np.random.default_rng(seed).random(shape), ranges)
+
+
+def sobol(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:
+    """Like `random`, but from a scrambled Sobol sequence, which covers the ranges more evenly."""
+    from scipy.stats import qmc
+
+    power = math.ceil(math.log2(whole_number("count", count)))
+    return _space(qmc.Sobol(len(ranges), rng=seed).random_base2(power)[:count], ranges)
