@@ -14,12 +14,11 @@ from optgrad.compiler import PASS_NAMES
 # For each pass, cases that give it work.
 TRIED_ON = {
     "windows": ["cnn-28-8-16"],
-    "transposes": ["equinox-batchnorm-dropout", "mlp-64-64-10", "transformer"],
-    "labels": ["mlp-2-16-16-2", "softmax-100-10", "mlp-64-64-10"],
-    "threefry": ["dropout-20-50x3-3", "equinox-batchnorm-dropout"],
-    "products": ["mlp-64-64-10", "softmax-100-10", "transformer"],
-    "reductions": ["softmax-100-10", "equinox-batchnorm-dropout", "transformer"],
-    "column_major": ["mlp-2-16-16-2", "softmax-100-10"],
+    "transposes": ["equinox-batchnorm-dropout", "mlp-64-64-10"],
+    "threefry": ["linen-batchnorm-dropout", "dropout-64-128-10"],
+    "products": ["mlp-2-16-16-2", "equinox-batchnorm-dropout"],
+    "reductions": ["transformer", "equinox-batchnorm-dropout"],
+    "column_major": ["mlp-2-16-16-2"],
 }
 
 

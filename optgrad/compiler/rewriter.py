@@ -14,7 +14,6 @@ from optgrad.compiler.jaxprs.parameters import has_known_parameters
 from optgrad.compiler.jaxprs.replay import opening_jits, replayed
 from optgrad.compiler.passes import (
     column_major,
-    labels,
     lapack,
     products,
     reductions,
@@ -66,7 +65,6 @@ def _if_known(replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> E
 _OPTIMIZATIONS = (
     Pass("windows", Phase.FORWARD, _if_known(windows.from_slices), is_costly=True),
     Pass("transposes", Phase.RUN, transposes.absorb_transposes),
-    Pass("labels", Phase.RUN, _if_known(labels.by_mask)),
     Pass("threefry", Phase.PROGRAM, _if_known(threefry.unrolled), is_costly=True),
     Pass("products", Phase.PROGRAM, _if_known(products.in_row_major), is_costly=True),
     Pass("reductions", Phase.PROGRAM, _if_known(reductions.behind_a_barrier), is_costly=True),

@@ -141,18 +141,6 @@ def test_other_generators_are_left_alone(impl, is_partitionable):
         assert REWRITER.call(Phase.PROGRAM, jax.random.bits, key) == jax.random.bits(key)
 
 
-def test_masked_labels_keep_infinities_apart_and_wrong_labels_visible():
-    def function(scores):
-        labels = np.array([[0], [-1], [3], [-4], [1]])
-        picked, pull_back = jax.vjp(lambda x: jnp.take_along_axis(x, labels, -1), scores)
-        return picked, pull_back(normal(5, 1))
-
-    scores = np.where([True, False, True], normal(5, 3), -np.inf)
-    rewritten = rewritten_for(Phase.RUN, function)
-    assert not primitives(rewritten, scores) & {"gather", "scatter-add"}
-    chex.assert_trees_all_equal(jax.jit(rewritten)(scores), jax.jit(function)(scores))
-
-
 @pytest.mark.parametrize(
     ("image", "kernel", "layout", "strides", "padding", "dilation"),
     [
@@ -207,7 +195,7 @@ def test_each_pass_finds_its_work_unless_it_is_off_or_meets_a_parameter_that_it_
         assert not rewriter.passes_that_change(traced, rewriter.storage(traced, 1000, 1))
 
     def with_a_new_parameter(jaxpr):
-        is_new = {"conv_general_dilated", "dot_general", "gather", "reduce_sum", "random_bits"}
+        is_new = {"conv_general_dilated", "dot_general", "reduce_sum", "random_bits"}
         return [
             eqn.replace(params=eqn.params | {"new": 1}) if eqn.primitive.name in is_new else eqn
             for eqn in jaxpr.eqns
