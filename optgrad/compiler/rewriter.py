@@ -16,7 +16,6 @@ from optgrad.compiler.passes import (
     column_major,
     lapack,
     products,
-    reductions,
     threefry,
     transposes,
     unmappable,
@@ -67,7 +66,6 @@ _OPTIMIZATIONS = (
     Pass("transposes", Phase.RUN, transposes.absorb_transposes),
     Pass("threefry", Phase.PROGRAM, _if_known(threefry.unrolled), is_costly=True),
     Pass("products", Phase.PROGRAM, _if_known(products.in_row_major), is_costly=True),
-    Pass("reductions", Phase.PROGRAM, _if_known(reductions.behind_a_barrier), is_costly=True),
 )
 # So is this one, which changes how arrays are kept between programs too. See `Rewriter.storage`.
 _COLUMN_MAJOR = "column_major"

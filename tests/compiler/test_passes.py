@@ -195,7 +195,7 @@ def test_each_pass_finds_its_work_unless_it_is_off_or_meets_a_parameter_that_it_
         assert not rewriter.passes_that_change(traced, rewriter.storage(traced, 1000, 1))
 
     def with_a_new_parameter(jaxpr):
-        is_new = {"conv_general_dilated", "dot_general", "reduce_sum", "random_bits"}
+        is_new = {"conv_general_dilated", "dot_general", "random_bits"}
         return [
             eqn.replace(params=eqn.params | {"new": 1}) if eqn.primitive.name in is_new else eqn
             for eqn in jaxpr.eqns
