@@ -59,3 +59,50 @@ def sweep(task, make_optimizer, values, seeds, steps, strategy="vmap", width=Non
         )
     keys = jax.random.split(jax.random.key(0), seeds)
     return jax.jit(grid)(jnp.asarray(values), keys, (task.train, task.validation))
+
+
+def soap(rate, b1=0.95, b2=0.95, eps=1e-8, decay=0.01, every=10):
+    """SOAP for matrices and vectors, as the paper's algorithm reads."""
+
+    def init_leaf(w):
+        squares = [jnp.zeros((side, side)) for side in w.shape] if w.ndim == 2 else []
+        return {"m": 0 * w, "v": 0 * w, "grams": squares, "bases": squares}
+
+    def improved(gram, basis):
+        image = gram @ basis
+        order = jnp.argsort(-(basis * image).sum(0))
+        return jnp.linalg.qr(image[:, order])[0][:, jnp.argsort(order)]
+
+    def step_leaf(t, g, w, state):
+        bases, is_on = state["bases"], t > 0
+
+        def rotated(x):
+            return bases[0].T @ x @ bases[1] if bases else x
+
+        m = b1 * state["m"] + (1 - b1) * g * is_on
+        v = b2 * state["v"] + (1 - b2) * rotated(g) ** 2 * is_on
+        count = jnp.maximum(t, 1)
+        step = rotated(m) / (1 - b1**count) / (jnp.sqrt(v / (1 - b2**count)) + eps)
+        step = bases[0] @ step @ bases[1].T if bases else step
+        news = [g @ g.T, g.T @ g] if bases else []
+        grams = [b2 * old + (1 - b2) * new for old, new in zip(state["grams"], news, strict=True)]
+        return -rate * is_on * (step + decay * w), state | {"m": m, "v": v, "grams": grams}
+
+    def update(grads, state, params):
+        (t, states), (leaves, structure) = state, jax.tree.flatten(grads)
+        steps, states = zip(
+            *map(step_leaf, [t] * len(leaves), leaves, jax.tree.leaves(params), states), strict=True
+        )
+        grams, bases = ([each[name] for each in states] for name in ("grams", "bases"))
+        choices = [
+            lambda: bases,
+            lambda: jax.tree.map(improved, grams, bases),
+            lambda: jax.tree.map(lambda gram: jnp.linalg.eigh(gram)[1][:, ::-1], grams),
+        ]
+        new = jax.lax.switch(jnp.where(t == 0, 2, t % every == 0), choices)
+        states = [each | {"bases": own} for each, own in zip(states, new, strict=True)]
+        return structure.unflatten(steps), (t + 1, states)
+
+    return optax.GradientTransformation(
+        lambda params: (0, list(map(init_leaf, jax.tree.leaves(params)))), update
+    )

@@ -91,6 +91,37 @@ def transformer(length, width, heads, batch_size):
     return classification(init, logits, (length, 8), 10, batch_size)
 
 
+def gpt(layers=4, width=128, heads=4, context=64, batch_size=12, vocabulary=65):
+    """By default nanoGPT's small character model: pre-norm, a tied head, and no biases."""
+    sizes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+    block = {name: (a * width, b * width) for name, (a, b) in sizes.items()}
+    block |= {"norm1": (width,), "norm2": (width,)}
+    shapes = {"wte": (vocabulary, width), "wpe": (context, width), "norm": (width,)}
+
+    def init(key):
+        rng = iter(jax.random.split(key, 6 * layers + 3))
+        return jax.tree.map(
+            lambda s: 0.02 * jax.random.normal(next(rng), s) if len(s) == 2 else jnp.ones(s),
+            shapes | {"blocks": [block] * layers},
+            is_leaf=lambda node: isinstance(node, tuple),
+        )
+
+    def loss(params, tokens, key):
+        x = params["wte"][tokens[:, :-1]] + params["wpe"]
+        for p in params["blocks"]:
+            qkv = (jax.nn.standardize(x) * p["norm1"]) @ p["qkv"]
+            q, k, v = jnp.split(qkv.reshape(len(x), context, 3 * heads, -1), 3, 2)
+            x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ p["out"]
+            x += jax.nn.gelu((jax.nn.standardize(x) * p["norm2"]) @ p["up"]) @ p["down"]
+        logits = (jax.nn.standardize(x) * params["norm"]) @ params["wte"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    # A random walk over the vocabulary, so that there is something to learn.
+    moves = np.random.default_rng(0).geometric(0.3, (10 * batch_size, context + 1))
+    train, validation = np.split(moves.cumsum(1) % vocabulary, [8 * batch_size])
+    return og.Task(init, loss, train, validation, batch_size=batch_size)
+
+
 def recurrent(length, width, batch_size):
     def init(key):
         sizes = [(4, width), (width, width), (width, 10)]

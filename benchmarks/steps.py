@@ -18,13 +18,14 @@ TREES = {
     "25M": ([(10_000, 250)] * 10, 2),
 }
 NAMES = ["sgd", "rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon"]
+NAMES += ["ademamix", "schedule_free_sgd", "schedule_free_adamw"]
 
 
 def twins(name):
     if name == "packed adamw":
         return og.packed(og.adamw(1e-3)), optax.adamw(1e-3)
     options = {"sgd": {"momentum": 0.9}, "rmsprop": {"eps_in_sqrt": False}}.get(name, {})
-    theirs = optax.contrib.muon if name == "muon" else getattr(optax, name)
+    theirs = getattr(optax if hasattr(optax, name) else optax.contrib, name)
     return getattr(og, name)(1e-3, **options), theirs(1e-3, **options)
 
 

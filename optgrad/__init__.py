@@ -1,10 +1,11 @@
 """Composable JAX optimizers, and fast sweeps over their hyperparameters."""
 
 from optgrad import tasks, testing
-from optgrad.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
+from optgrad.optimizers.adam import adam, adamw, ademamix, amsgrad, lamb, nadam
 from optgrad.optimizers.adaptive import adagrad, rmsprop
-from optgrad.optimizers.matrix import muon
+from optgrad.optimizers.matrix import muon, shampoo, soap
 from optgrad.optimizers.momentum import sgd
+from optgrad.optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
 from optgrad.optimizers.sign import lion
 from optgrad.second_order.hessian.curvature import Curvature, curvature, sharpness
 from optgrad.second_order.hessian.gradient_check import GradientCheck, check_gradient
@@ -23,12 +24,17 @@ from optgrad.sweeps.spec.sampling import log_uniform, random, sobol, uniform
 from optgrad.sweeps.spec.space import Space, grid, log_range
 from optgrad.sweeps.spec.task import Task
 from optgrad.sweeps.sweep import load, run, sweep
-from optgrad.transforms.adaptive import scale_by_adam, scale_by_rms
+from optgrad.transforms.adaptive import scale_by_adam, scale_by_ademamix, scale_by_rms
+from optgrad.transforms.averaging import master_weights, schedule_free, with_ema
 from optgrad.transforms.combinators import chain, identity, split
 from optgrad.transforms.combine import combine, divide_by_root, mix, variance
 from optgrad.transforms.decorator import stage
+from optgrad.transforms.eigenbasis import in_eigenbasis
 from optgrad.transforms.evaluation import eval_params
+from optgrad.transforms.gram import gram_statistics, inverse_root, precondition
 from optgrad.transforms.hyperparameters import complement, start_count, tick, value_at
+from optgrad.transforms.layers import dimension_numbers
+from optgrad.transforms.leaf_rates import scale_by_leaf
 from optgrad.transforms.leaves import (
     filled_like,
     leafwise,
@@ -39,6 +45,7 @@ from optgrad.transforms.leaves import (
     squared_magnitude,
     trainable,
 )
+from optgrad.transforms.modifiers import cautious, graft, sam
 from optgrad.transforms.moments import (
     mean_square,
     running_max,
@@ -55,6 +62,7 @@ from optgrad.transforms.normalization import (
 from optgrad.transforms.order import Role
 from optgrad.transforms.packing import packed
 from optgrad.transforms.per_leaf import per_leaf
+from optgrad.transforms.periodic import refresh_every
 from optgrad.transforms.rate import learning_rate, scale_by_learning_rate
 from optgrad.transforms.regularization import (
     add_decayed_weights,
@@ -63,7 +71,9 @@ from optgrad.transforms.regularization import (
     l1_penalty,
     l2_penalty,
     proximal_l1,
+    shrink_weights,
 )
+from optgrad.transforms.rules import print_rules
 from optgrad.transforms.schedule import Schedule
 from optgrad.transforms.schedules import (
     constant,
@@ -71,16 +81,19 @@ from optgrad.transforms.schedules import (
     exp_decay,
     inverse_sqrt_decay,
     inverse_time_decay,
+    join_schedules,
     linear_decay,
     milestone_decay,
     per_epoch,
     scale_for_batch_size,
     step_decay,
     warmup_cosine,
+    warmup_stable_decay,
     with_warmup,
 )
 from optgrad.transforms.search import loss_function, random_search
 from optgrad.transforms.stage import Stage
+from optgrad.transforms.views import as_matrices
 from optgrad.version import __version__
 
 __all__ = [
@@ -104,7 +117,10 @@ __all__ = [
     "add_decayed_weights",
     "add_l1_penalty",
     "add_l2_penalty",
+    "ademamix",
     "amsgrad",
+    "as_matrices",
+    "cautious",
     "chain",
     "check_gradient",
     "combine",
@@ -112,17 +128,23 @@ __all__ = [
     "constant",
     "cosine_decay",
     "curvature",
+    "dimension_numbers",
     "divide_by_root",
     "eval_params",
     "exp_decay",
     "filled_like",
     "grad_norm",
+    "graft",
+    "gram_statistics",
     "grid",
     "halving",
     "hessian",
     "identity",
+    "in_eigenbasis",
+    "inverse_root",
     "inverse_sqrt_decay",
     "inverse_time_decay",
+    "join_schedules",
     "l1_penalty",
     "l2_penalty",
     "lamb",
@@ -135,6 +157,7 @@ __all__ = [
     "log_uniform",
     "loss_function",
     "masked_leaves",
+    "master_weights",
     "matrices_only",
     "mean_square",
     "milestone_decay",
@@ -148,16 +171,22 @@ __all__ = [
     "per_epoch",
     "per_leaf",
     "plan",
+    "precondition",
+    "print_rules",
     "proximal_l1",
     "random",
     "random_search",
+    "refresh_every",
     "rmsprop",
     "run",
     "running_max",
     "safe_norm",
     "safe_sqrt",
+    "sam",
     "scale_by_adam",
+    "scale_by_ademamix",
     "scale_by_bias_correction",
+    "scale_by_leaf",
     "scale_by_learning_rate",
     "scale_by_momentum",
     "scale_by_newton",
@@ -166,8 +195,14 @@ __all__ = [
     "scale_by_sign",
     "scale_by_trust_ratio",
     "scale_for_batch_size",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_sgd",
     "sgd",
+    "shampoo",
     "sharpness",
+    "shrink_weights",
+    "soap",
     "sobol",
     "split",
     "squared_magnitude",
@@ -185,5 +220,7 @@ __all__ = [
     "value_at",
     "variance",
     "warmup_cosine",
+    "warmup_stable_decay",
+    "with_ema",
     "with_warmup",
 ]

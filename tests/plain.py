@@ -21,7 +21,18 @@ def _is_a_pair(params):
     return isinstance(params, optax.LookaheadParams)
 
 
-def loop(task, optimizer, seed, recorded, *, weights=None, wrap=None, extras=None, examples=None):
+def loop(
+    task,
+    optimizer,
+    seed,
+    recorded,
+    *,
+    weights=None,
+    wrap=None,
+    extras=None,
+    examples=None,
+    each_example=False,
+):
     """Each metric at the recorded steps, and the last model that was evaluated.
 
     Args:
@@ -29,6 +40,7 @@ def loop(task, optimizer, seed, recorded, *, weights=None, wrap=None, extras=Non
         wrap: Turns the initial parameters into what the optimizer takes.
         extras: From (value, grads, loss function) to further arguments of `update`.
         examples: How many examples to see in all, if the last batch may be short.
+        each_example: Whether the optimizer takes a gradient for each example.
     """
 
     def loss(params, state, batch, key):
@@ -47,6 +59,10 @@ def loop(task, optimizer, seed, recorded, *, weights=None, wrap=None, extras=Non
         (value, new_state), grads = jax.value_and_grad(loss, has_aux=True)(
             trained, state, batch, key
         )
+        if each_example:
+            alone, keys = jax.tree.map(lambda x: x[:, None], batch), jax.random.split(key, size)
+            gradient = jax.vmap(jax.grad(loss, has_aux=True), (None, None, 0, 0))
+            grads, _ = gradient(trained, state, alone, keys)
         more = extras(value, grads, lambda p: loss(p, state, batch, key)[0]) if extras else {}
         updates, moments = optimizer.update(grads, moments, params, **more)
         return optax.apply_updates(params, updates), new_state, moments

@@ -16,7 +16,10 @@ import optgrad as og
 from optgrad.cli.axes import axis_values, kinds_of
 
 _TASKS = ("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "bowl", "saddle", "rosenbrock")
-_AS_THEY_ARE = ("rmsprop", "adam", "adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon")
+_AS_THEY_ARE = (
+    *("rmsprop", "adam", "adamw", "nadam", "amsgrad", "ademamix", "adagrad", "lion", "lamb"),
+    *("muon", "soap", "shampoo"),
+)
 _OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "sgd": functools.partial(og.sgd, momentum=0.9),
     "nesterov": functools.partial(og.sgd, momentum=0.9, nesterov=True),

@@ -26,6 +26,7 @@ from optgrad.compiler.jaxprs.values import is_concrete, is_key
 from optgrad.compiler.options import compile_with, compiler_options
 from optgrad.compiler.passes.column_major import Storage
 from optgrad.compiler.rewriter import PASS_NAMES, Phase, Rewriter
+from optgrad.compiler.routines import one_at_a_time
 from optgrad.compiler.target import Target
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "is_replayable",
     "may_test_types",
     "normal_form",
+    "one_at_a_time",
     "opening_jits",
     "peak",
     "primitives",

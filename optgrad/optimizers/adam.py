@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optgrad.transforms.adaptive import corrected, scale_by_adam
+from optgrad.transforms.adaptive import corrected, scale_by_adam, scale_by_ademamix
 from optgrad.transforms.combinators import chain
 from optgrad.transforms.combine import divide_by_root
 from optgrad.transforms.hyperparameters import Hyperparameter, checked
@@ -213,5 +213,50 @@ def lamb(
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
         scale_by_trust_ratio(),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+def ademamix(
+    learning_rate: Hyperparameter,
+    b1: Hyperparameter = 0.9,
+    b2: Hyperparameter = 0.999,
+    b3: Hyperparameter = 0.9999,
+    alpha: Hyperparameter = 5.0,
+    eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: Hyperparameter = 0.0,
+    mask: Mask | None = None,
+) -> Stage:
+    """AdEMAMix: AdamW, with a second momentum that remembers thousands of steps.
+
+        s = b3·s + (1 − b3)·g
+        w = w − learning_rate·((m̂ + alpha·s) / (√(v̂ + eps_root) + eps) + weight_decay·w)
+
+    m̂ and v̂ are those of `adam`. The authors raise `b3` and `alpha` over the run, which a schedule
+    does. Pagliardini et al. (2024), "The AdEMAMix Optimizer: Better, Faster, Older".
+
+    Args:
+        learning_rate: The rate, or a schedule.
+        b1: The decay of m.
+        b2: The decay of v.
+        b3: The decay of s.
+        alpha: The weight of s.
+        eps: Keeps the divisor away from 0.
+        eps_root: The same, inside the root.
+        mu_dtype: How m and s are stored. By default like the parameters, but at least float32.
+        weight_decay: The strength of the decay, which the rate multiplies.
+        mask: Which leaves decay, such as `matrices_only`. By default all do.
+
+    Examples:
+        >>> optimizer = ademamix(0.1, b3=0.9)
+        >>> update, _ = optimizer.update(4.0, optimizer.init(2.0), 2.0)
+        >>> print(f"{update:.3f}")
+        -0.150
+    """
+    return chain(
+        scale_by_ademamix(b1, b2, b3, alpha, eps, eps_root, mu_dtype),
+        add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )

@@ -1,9 +1,10 @@
 """Adaptive scalings. Each is a composition, with no arithmetic of its own."""
 
+import math
 from typing import Any
 
 from optgrad.transforms.combinators import chain, identity
-from optgrad.transforms.combine import divide_by_root, mix, variance
+from optgrad.transforms.combine import combine, divide_by_root, mix, variance
 from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.moments import mean_square, scale_by_bias_correction, scale_by_momentum
@@ -78,3 +79,22 @@ def scale_by_adam(
         eps,
         eps_root=eps_root,
     )
+
+
+@stage(ranges={"alpha": (0, math.inf)}, elementwise=True)
+def scale_by_ademamix(
+    b1: Hyperparameter = 0.9,
+    b2: Hyperparameter = 0.999,
+    b3: Hyperparameter = 0.9999,
+    alpha: Hyperparameter = 6.0,
+    eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: Any = None,
+) -> Stage:
+    """Return (m + alpha·s) / (√(v + eps_root) + eps): Adam's, with a second, slow momentum s.
+
+    s has the decay `b3`, and no bias correction. The other arguments are those of `scale_by_adam`.
+    """
+    fast, slow = corrected_momentum(b1, False, mu_dtype), scale_by_momentum(b3, dtype=mu_dtype)
+    both = combine(lambda m, s, alpha: m + alpha * s, fast, slow, hyperparameters=[alpha])
+    return divide_by_root(both, corrected(mean_square(b2), b2), eps, eps_root=eps_root)

@@ -31,8 +31,9 @@ def descent_gradient(grads: Tree) -> Tree:
     return jax.tree.map(jnp.conj, grads)
 
 
-def _is_lookahead(node: Any) -> bool:
-    return isinstance(node, optax.LookaheadState)
+def _holds(state: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
 
 
 def _is_not_about_lookahead(record: logging.LogRecord) -> bool:
@@ -48,8 +49,7 @@ def start(optimizer: Any, params: Tree) -> DrivenState:
         state = optimizer.init(params)
     finally:
         logger.removeFilter(_is_not_about_lookahead)
-    is_lookahead = any(map(_is_lookahead, jax.tree.leaves(state, is_leaf=_is_lookahead)))
-    return DrivenState(state, params if is_lookahead else None)
+    return DrivenState(state, params if _holds(state, optax.LookaheadState) else None)
 
 
 def update(
@@ -59,8 +59,16 @@ def update(
     params: Tree,
     value: jax.Array,
     loss: Callable[[Tree], jax.Array],
+    example_gradients: Callable[[], Tree] | None = None,
 ) -> tuple[Tree, DrivenState]:
     """The updates and the next state. `value` is `loss(params)`."""
+    if _holds(state.inner, optax.contrib.DifferentiallyPrivateAggregateState):
+        if example_gradients is None:
+            raise ValueError(
+                "Differentially private optimizers clip each example's gradient, but this loss has "
+                "no examples. Use a sweep, on a task with data."
+            )
+        grads = example_gradients()
     offered = {"value": value, "grad": grads, "value_fn": loss}
     on_request = {
         "obj_fn": loss,

@@ -50,12 +50,16 @@ _PERIOD = Range(
     lambda x: (x > 0) & (x <= MAX_STEPS),
     False,
 )
+_FREQUENCY = Range(
+    f"a number of steps from 1 to {MAX_STEPS:,}", lambda x: (x >= 1) & (x <= MAX_STEPS)
+)
 
 _LEVELS = ("value", "init", "end", "peak")
 
 # An argument's name means the same thing throughout the library, and so has one range.
 RANGES: dict[str, Range] = {
-    **dict.fromkeys(("decay", "momentum", "b1", "b2", "beta", "adam_b1", "adam_b2"), _DECAY),
+    **dict.fromkeys(("decay", "momentum", "b1", "b2", "b3", "beta", "adam_b1", "adam_b2"), _DECAY),
+    "shampoo_beta": _DECAY,
     **dict.fromkeys(
         ("learning_rate", "weight_decay", "eps", "eps_root", "strength", "damping"), _SIZE
     ),
@@ -64,6 +68,10 @@ RANGES: dict[str, Range] = {
     **dict.fromkeys(
         ("rate", "tolerance", "initial_scale", "initial_accumulator_value", *_LEVELS), _LEVEL
     ),
+    **dict.fromkeys(("rho", "exponent", "matrix_eps", "weight_lr_power"), _SIZE),
+    **dict.fromkeys(("frequency", "precondition_frequency"), _FREQUENCY),
+    **dict.fromkeys(("decay_steps", "boundaries"), _STEPS),
+    "max_precond_dim": _LEVEL,
     **dict.fromkeys(("factor", "batch_size", "base_batch_size"), _POSITIVE),
     **dict.fromkeys(("every", "steps_per_epoch"), _PERIOD),
     **dict.fromkeys(("total_steps", "warmup_steps", "milestones", "ns_steps", "max_steps"), _STEPS),
@@ -77,6 +85,9 @@ def check_range(name: str, value: Any, allowed: Range) -> None:
         for key, level in getattr(value, "arguments", {}).items():
             if key in _LEVELS or key == "schedule":
                 check_range(f"{name}'s {key}", level, allowed)
+            elif key == "schedules":
+                for part in level:
+                    check_range(f"{name}'s part", part, allowed)
     elif callable(value) or is_concrete(value):
         values = np.asarray(None if callable(value) else value)
         if not jnp.issubdtype(values.dtype, jnp.number) and not isinstance(value, int):

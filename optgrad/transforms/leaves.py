@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgrad.transforms.paths import entries_for, is_function
+
 Tree: TypeAlias = Any
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
-
-_BOXED = (jax.tree_util.GetAttrKey("value"),)
 
 
 def is_none(leaf: Any) -> bool:
@@ -60,6 +60,13 @@ def leafwise(formula: Callable[..., Any], *trees: Tree) -> Tree:
         *trees,
         is_leaf=is_none,
     )
+
+
+def required_weights(params: Tree, g: Tree) -> Tree:
+    """`params`, for a stage that reads the weights, or an error if `update` was not given them."""
+    if params is None and jax.tree.leaves(g):
+        raise ValueError("This stage reads the weights: call update(grads, state, params).")
+    return g if params is None else params
 
 
 def filled_like(params: Tree, value: Any = 0, *, dtype: Any = None, real: bool = False) -> Tree:
@@ -125,20 +132,7 @@ def masked_leaves(params: Tree, mask: Mask | None) -> Tree:
     """
     if mask is None:
         return params
-    # A tree of flags can be callable too: an Equinox module is.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
-    leaves, structure = jax.tree_util.tree_flatten_with_path(params)
-    # Flags are matched by path, since Flax NNX wraps leaves in boxes in some trees and not others.
-    flags = dict(jax.tree.leaves_with_path(mask, is_leaf=is_none))
-    unboxed = {path[:-1]: flag for path, flag in flags.items() if path[-1:] == _BOXED}
-
-    def is_kept(path: tuple[Any, ...]) -> bool:
-        for end in range(len(path), -1, -1):
-            if path[:end] in flags:
-                return bool(flags[path[:end]])
-        if path in unboxed:
-            return bool(unboxed[path])
-        raise ValueError(f"The mask has no flag for params{jax.tree_util.keystr(path)}.")
-
-    return structure.unflatten([leaf if is_kept(path) else None for path, leaf in leaves])
+    table = mask(params) if is_function(mask) else mask
+    flags = entries_for(params, table, "The mask has no flag")
+    leaves, structure = jax.tree.flatten(params)
+    return structure.unflatten([x if flag else None for x, flag in zip(leaves, flags, strict=True)])

@@ -27,6 +27,10 @@ class MomentState(NamedTuple):
     moment: Tree
 
 
+class MomentumState(MomentState):
+    """The same for an average of gradients, which is a direction, and so turns with the basis."""
+
+
 class BiasCorrectionState(NamedTuple):
     """The total weight, 1 − Π decay, that a running average has given to its inputs."""
 
@@ -64,15 +68,15 @@ def scale_by_momentum(
         dtype: How m is stored. By default like the parameters, but at least float32.
     """
 
-    def init(params: Tree) -> MomentState:
-        return MomentState(start_count(decay), filled_like(params, dtype=dtype))
+    def init(params: Tree) -> MomentumState:
+        return MomentumState(start_count(decay), filled_like(params, dtype=dtype))
 
     def update(g: Tree, state: MomentState, params: Tree, **_: Any) -> tuple[Tree, MomentState]:
         b = value_at(decay, state.step)
         m = _accumulate(state.moment, g, b, average)
         result = leafwise(lambda x, old: old.astype(x.dtype), g, state.moment) if delayed else m
         result = _accumulate(result, g, b, average) if nesterov else result
-        return result, MomentState(tick(state.step), m)
+        return result, MomentumState(tick(state.step), m)
 
     return Stage.of(init, update)
 

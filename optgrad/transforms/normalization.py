@@ -11,6 +11,7 @@ from optgrad.transforms.hyperparameters import Hyperparameter, Number
 from optgrad.transforms.leaves import safe_norm
 from optgrad.transforms.order import Role
 from optgrad.transforms.per_leaf import per_leaf
+from optgrad.transforms.sharding import gathered, sharded_like
 from optgrad.transforms.stage import Stage
 
 # Jordan's quintic. It trades exact orthogonality for speed: singular values end near 0.7 to 1.2.
@@ -52,23 +53,24 @@ def orthogonalize(
 
     Args:
         ns_coeffs: (a, b, c), or a row of them for each step.
-        ns_steps: The number of steps, unless `ns_coeffs` has rows. It cannot be traced.
+        ns_steps: The number of steps, unless `ns_coeffs` has rows.
         eps: Keeps the first divisor away from 0.
     """
-
-    def step(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
-        (a, b, c), gram = coefficients, x @ x.T.conj()
-        return a * x + (b * gram + c * gram @ gram) @ x, None
 
     def formula(g: jax.Array, eps: Number) -> jax.Array:
         if g.ndim != 2:
             return g
+        rows = jnp.asarray(ns_coeffs, g.dtype)
+
+        def step(number: jax.Array, x: jax.Array) -> jax.Array:
+            (a, b, c), gram = rows[number] if rows.ndim == 2 else rows, x @ x.T.conj()
+            return a * x + (b * gram + c * gram @ gram) @ x
+
         # The Gram matrix is taken on the shorter side.
-        is_tall, rows = g.shape[0] > g.shape[1], jnp.asarray(ns_coeffs, g.dtype)
-        size = safe_norm(g) + eps
-        x = (g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
-        x, _ = jax.lax.scan(step, x, rows if rows.ndim == 2 else jnp.tile(rows, (ns_steps, 1)))
-        return x.T if is_tall else x
+        is_tall, size = g.shape[0] > g.shape[1], safe_norm(g) + eps
+        x = gathered(g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
+        x = jax.lax.fori_loop(0, len(rows) if rows.ndim == 2 else ns_steps, step, x)
+        return sharded_like(x.T if is_tall else x, g)
 
     return per_leaf(formula, eps)
 

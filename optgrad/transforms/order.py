@@ -12,7 +12,7 @@ class Role(enum.StrEnum):
         RATE: Flips the sign, and so turns a direction into a step. A chain may have one.
         PENALTY: Adds a term in the weights, as weight decay does. It goes before the rate.
         NORMALIZER: Sets the size of its output, as Adam's division does. It goes before the rate.
-        PROXIMAL: Corrects a finished step. It goes after the rate.
+        PROXIMAL: Corrects or records a finished step. It goes after the rate.
         SCALE: Multiplies by a positive number. It goes anywhere.
     """
 
@@ -116,7 +116,7 @@ def _refuse_misplaced(marks: list[Mark]) -> None:
         if proximal and role is Role.RATE:
             raise ValueError(
                 f"{proximal} comes before the learning-rate stage {name}, where it would not see "
-                "the step that it must shrink. Move it to the end."
+                "the finished step. Move it to the end, or put the rate inside it."
             )
         rate = name if role is Role.RATE else rate
         proximal = name if role is Role.PROXIMAL else proximal

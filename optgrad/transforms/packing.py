@@ -10,6 +10,7 @@ import numpy as np
 
 from optgrad.transforms.decorator import stage
 from optgrad.transforms.elementwise import treats_alike
+from optgrad.transforms.evaluation import refuse_kept_weights
 from optgrad.transforms.leaves import Tree, matrices_only
 from optgrad.transforms.stage import Stage
 
@@ -83,7 +84,9 @@ def packed(optimizer: Stage) -> Stage:
         if unproven and leaves and not treats_alike(optimizer, params, joined, packs):
             raise _refusal(" or ".join(dict.fromkeys(unproven)))
         layout = jnp.zeros((0, sum(leaf.size for leaf in leaves)))
-        return PackedState(layout, optimizer.init(joined))
+        state = optimizer.init(joined)
+        refuse_kept_weights("packed", state)
+        return PackedState(layout, state)
 
     def update(g: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         (weights, structure), grads = jax.tree.flatten(params), jax.tree.leaves(g)

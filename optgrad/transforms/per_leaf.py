@@ -7,7 +7,7 @@ import jax
 
 from optgrad.transforms.decorator import stage
 from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
-from optgrad.transforms.leaves import Mask, Tree, is_none, masked_leaves
+from optgrad.transforms.leaves import Mask, Tree, is_none, masked_leaves, required_weights
 from optgrad.transforms.stage import CountState, Stage
 
 
@@ -28,8 +28,7 @@ def per_leaf(
         return CountState(start_count(*hyperparameters))
 
     def update(g: Tree, state: CountState, params: Tree, **_: Any) -> tuple[Tree, CountState]:
-        if reads_weights and params is None and jax.tree.leaves(g):
-            raise ValueError("This stage reads the weights: call update(grads, state, params).")
+        params = required_weights(params, g) if reads_weights else params
         values = [value_at(each, state.step) for each in hyperparameters]
 
         def apply(x: Any, w: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from optgrad.transforms.hyperparameters import Count
-from optgrad.transforms.moments import MomentState
+from optgrad.transforms.moments import MomentState, MomentumState
 
 
 class RateState(NamedTuple):
@@ -81,6 +81,7 @@ _SELF_TUNING = (
 # A factor that comes before these still scales the step. One before Adam's division does not.
 _KEEP_THE_SCALE = (
     MomentState,
+    MomentumState,
     optax.EmaState,
     optax.EmptyState,
     optax.TraceState,

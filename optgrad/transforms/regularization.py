@@ -70,3 +70,19 @@ def proximal_l1(
         return jnp.where(abs(stepped) <= threshold, -w, update - threshold * jnp.sign(stepped))
 
     return per_leaf(formula, strength, learning_rate, reads_weights=True, mask=mask)
+
+
+@stage(Role.PROXIMAL, elementwise=True)
+def shrink_weights(
+    weight_decay: Hyperparameter, learning_rate: Hyperparameter, mask: Mask | None = None
+) -> Stage:
+    """Multiply the stepped weights by 1 − learning_rate·weight_decay.
+
+    It goes last in a chain, and takes the same rate as the step. It differs from
+    `add_decayed_weights` only in that the step itself decays too, as in SOAP's authors' code.
+    """
+
+    def formula(update: jax.Array, w: jax.Array, decay: Number, rate: Number) -> jax.Array:
+        return update - rate * decay * (w + update)
+
+    return per_leaf(formula, weight_decay, learning_rate, reads_weights=True, mask=mask)

@@ -17,6 +17,7 @@ from optgrad.transforms.order import Role
 from optgrad.transforms.schedule import Schedule, arithmetic
 
 _schedule = stage(Role.RATE, elementwise=True)
+_ROUNDING = 1e-12
 
 
 def _float(x: Any) -> jax.Array:
@@ -114,6 +115,53 @@ def warmup_cosine(
             f"total_steps={total_steps}, which includes the warmup."
         )
     return with_warmup(cosine_decay(peak, total_steps - warmup_steps, end), warmup_steps, init)
+
+
+@_schedule
+def join_schedules(
+    schedules: Sequence[Hyperparameter], boundaries: Sequence[Number] | jax.Array
+) -> Schedule:
+    """Schedules end to end. Each after the first starts at its boundary, from its own step 0.
+
+    A number among them is a constant.
+
+    Examples:
+        >>> rate = join_schedules([1.0, linear_decay(1.0, total_steps=4)], boundaries=[10])
+        >>> float(rate(9)), float(rate(11))
+        (1.0, 0.75)
+    """
+    if len(boundaries) != len(schedules) - 1:
+        raise ValueError(
+            f"{len(schedules)} schedules need {len(schedules) - 1} boundaries between them, but "
+            f"there are {len(boundaries)}."
+        )
+    if is_concrete(boundaries) and np.any(np.diff(boundaries) < 0):
+        raise ValueError(f"boundaries={boundaries} must be in order: each is a step of the run.")
+    first, *later = [each if callable(each) else constant(each) for each in schedules]
+
+    def formula(t: jax.Array) -> Any:
+        value = first(t)
+        for boundary, schedule in zip(boundaries, later, strict=True):
+            value = jnp.where(t < boundary, value, schedule(jnp.maximum(t - boundary, 0)))
+        return value
+
+    return Schedule.from_formula(formula)
+
+
+@_schedule
+def warmup_stable_decay(
+    peak: Number, warmup_steps: Number, total_steps: Number, decay_steps: Number, end: Number = 0.0
+) -> Schedule:
+    """A warmup from 0 to `peak`, a plateau, and a line to `end` over the last `decay_steps`."""
+    plateau = total_steps - warmup_steps - decay_steps
+    # Shares of a run, such as 0.1 and 0.9 of it, may add up to a rounding more than the whole.
+    if is_concrete(plateau) and np.any(np.less(plateau, -_ROUNDING * total_steps)):
+        raise ValueError(
+            f"warmup_steps={warmup_steps} and decay_steps={decay_steps} are out of range: together "
+            f"they must be at most total_steps={total_steps}."
+        )
+    parts = [constant(peak), linear_decay(peak, decay_steps, end)]
+    return with_warmup(join_schedules(parts, [jnp.maximum(plateau, 0)]), warmup_steps)
 
 
 @_schedule

@@ -29,7 +29,7 @@ def loss_function(params: Tree, extra_args: Mapping[str, Any]) -> Callable[[Tree
     if value_fn is None or params is None:
         raise TypeError(
             "This optimizer needs the parameters and the loss as a function of them: call "
-            "update(grads, state, params, value_fn=loss), or let og.minimize do it."
+            "update(grads, state, params, value_fn=loss), or let og.minimize or og.sweep do it."
         )
     names = list(inspect.signature(value_fn).parameters)[1:]
     return functools.partial(value_fn, **{k: extra_args[k] for k in names if k in extra_args})

@@ -35,11 +35,16 @@ def _is_before_lookahead(updates: Tree, params: Tree) -> bool:
 
 
 def with_extra_args(transform: Any) -> optax.GradientTransformationExtraArgs:
-    """The transformation, stage to take the extra arguments of `update`, if only to ignore them."""
+    """The transformation, made to take the extra arguments of `update`, if only to ignore them."""
     # `MultiSteps` passes them on, but Optax's helper does not know that, and would drop them.
     if isinstance(getattr(transform.update, "__self__", None), optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(transform.init, transform.update)
     return optax.with_extra_args_support(transform)
+
+
+def without_weight_arguments(extra_args: Mapping[str, Any]) -> dict[str, Any]:
+    """The extra arguments for a stage that sees the weights in another form than its caller."""
+    return {name: each for name, each in extra_args.items() if name not in ("value_fn", "grad")}
 
 
 class CountState(NamedTuple):
@@ -99,7 +104,7 @@ class Stage(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             result, new_state = update(gradients, state, weights, **extra_args)
             return (
                 jax.tree.map(_update, result, *given, is_leaf=is_none),
-                jax.tree.map(_carried, state, new_state),
+                jax.tree.map(carried, state, new_state),
             )
 
         return cls.labelled(guarded_init, guarded_update)
@@ -160,7 +165,7 @@ def _update(result: Any, gradient: Any, param: Any = None) -> Any:
     if result is not None:
         is_cast = is_float(gradient) and hasattr(gradient, "dtype")
         if is_cast and jnp.iscomplexobj(result) == jnp.iscomplexobj(gradient):
-            return _carried(gradient, result)
+            return carried(gradient, result)
         return result
     # `optax.apply_updates` adds what it is given, so a leaf that stays needs a zero.
     if has_dtype(param, jnp.number) or has_dtype(param, jnp.bool_):
@@ -168,7 +173,7 @@ def _update(result: Any, gradient: Any, param: Any = None) -> Any:
     return jnp.zeros(gradient.shape, bool) if hasattr(gradient, "shape") else None
 
 
-def _carried(old: Any, new: Any) -> Any:
+def carried(old: Any, new: Any) -> Any:
     """The new leaf in the old one's type, or the old one if the rule had nothing for it."""
     if new is None:
         return old

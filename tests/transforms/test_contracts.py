@@ -16,6 +16,13 @@ from optgrad.testing import assert_matches, check_transform
 INVARIANT = ("scale_invariant", "permutation_equivariant")
 DESCENDS = ("descends", "permutation_equivariant")
 
+# What Optax must be told, to do what we do unasked.
+OUR_DEFAULTS = {
+    "rmsprop": {"eps_in_sqrt": False},
+    "scale_by_rms": {"eps_in_sqrt": False},
+    "muon": {"muon_weight_dimension_numbers": og.dimension_numbers},
+}
+
 
 class Case(NamedTuple):
     factory: Any
@@ -38,11 +45,16 @@ def recurrence(function, start=0.0):
     return optax.GradientTransformation(lambda p: optax.tree.full_like(p, start), update)
 
 
+def in_optax(name):
+    return getattr(optax, name, None) or getattr(optax.contrib, name, None)
+
+
 def twin(name, also=("permutation_equivariant",), **hyperparams):
     """A case whose reference is Optax's function of the same name, with the same arguments."""
-    theirs = optax.contrib.muon if name == "muon" else getattr(optax, name)
-    defaults = {"eps_in_sqrt": False} if name in ("rmsprop", "scale_by_rms") else {}
-    return Case(getattr(og, name), hyperparams, theirs(**defaults | hyperparams), {"also": also})
+    defaults = OUR_DEFAULTS.get(name, {})
+    return Case(
+        getattr(og, name), hyperparams, in_optax(name)(**defaults | hyperparams), {"also": also}
+    )
 
 
 def schedule(name, reference, *fixed, **hyperparams):
@@ -56,6 +68,25 @@ def soft_threshold(x, by):
     return jnp.sign(x) * jnp.maximum(abs(x) - by, 0)
 
 
+def sampled_and_held(frequency, transform):
+    def update(grads, state, params):
+        step, output, inner = state
+        new = transform.update(grads, inner, params)
+        output, inner = optax.tree.where(step % frequency == 0, new, (output, inner))
+        return output, (step + 1, output, inner)
+
+    return optax.GradientTransformation(lambda p: (0, p, transform.init(p)), update)
+
+
+def whitening(decay=0.5, matrix_eps=1e-6):
+    statistics, roots = og.gram_statistics(decay), og.inverse_root(matrix_eps=matrix_eps)
+    return og.precondition(og.identity(), statistics, roots)
+
+
+MATRIX_METHOD = {
+    **{"learning_rate": 0.05, "b1": 0.8, "b2": 0.9, "eps": 1e-7},
+    **{"weight_decay": 0.1, "precondition_frequency": 2},
+}
 line = optax.linear_schedule
 TABLE = {
     "identity": twin("identity"),
@@ -118,9 +149,7 @@ TABLE = {
     "scale_by_trust_ratio": twin(
         "scale_by_trust_ratio", min_norm=1e-3, trust_coefficient=0.5, eps=1e-4
     ),
-    "orthogonalize": Case(
-        og.orthogonalize, {"eps": 1e-8, "ns_steps": 4}, None, {"static": ["ns_steps"]}
-    ),
+    "orthogonalize": Case(og.orthogonalize, {"eps": 1e-8, "ns_steps": 4}),
     "scale_by_shape": Case(
         og.scale_by_shape,
         {"consistent_rms": 0.2},
@@ -149,6 +178,91 @@ TABLE = {
     "lion": twin("lion", DESCENDS, learning_rate=0.01, b1=0.8, b2=0.9),
     "lamb": twin("lamb", DESCENDS, learning_rate=0.01, weight_decay=0.1),
     "muon": twin("muon", DESCENDS, learning_rate=0.01, beta=0.9, weight_decay=0.1),
+    "ademamix": twin(
+        "ademamix", DESCENDS, learning_rate=0.01, b3=0.99, alpha=3.0, weight_decay=0.1
+    ),
+    "scale_by_ademamix": twin("scale_by_ademamix", INVARIANT, b3=0.9),
+    "schedule_free_sgd": twin(
+        "schedule_free_sgd", DESCENDS, learning_rate=0.1, warmup_steps=5, b1=0.8, weight_decay=0.1
+    ),
+    "schedule_free_adamw": twin(
+        "schedule_free_adamw",
+        DESCENDS,
+        **{"learning_rate": 0.1, "b2": 0.99, "weight_decay": 0.1, "weight_lr_power": 1.0},
+    ),
+    "schedule_free": Case(
+        lambda b1: og.schedule_free(optax.sgd(line(0.1, 0, 99)), line(0.1, 0, 99), b1),
+        {"b1": 0.7},
+        optax.contrib.schedule_free(optax.sgd(line(0.1, 0, 99)), line(0.1, 0, 99), 0.7),
+    ),
+    # `test_matrix_methods.py` has the references of these six.
+    "soap": Case(og.soap, MATRIX_METHOD, None, {"also": DESCENDS}),
+    "shampoo": Case(og.shampoo, MATRIX_METHOD | {"exponent": 0.6}, None, {"also": DESCENDS}),
+    "in_eigenbasis": Case(
+        lambda frequency: og.in_eigenbasis(og.scale_by_momentum(0.9), frequency=frequency),
+        {"frequency": 3},
+    ),
+    "precondition": Case(
+        lambda: og.precondition(og.scale_by_momentum(0.5), og.gram_statistics(), og.inverse_root()),
+        {},
+    ),
+    "gram_statistics": Case(lambda decay: whitening(decay=decay), {"decay": 0.9}),
+    "inverse_root": Case(lambda matrix_eps: whitening(matrix_eps=matrix_eps), {"matrix_eps": 0.1}),
+    "refresh_every": Case(
+        lambda frequency: og.refresh_every(frequency, og.scale_by_momentum(0.5)),
+        {"frequency": 2},
+        sampled_and_held(2, optax.ema(0.5, debias=False)),
+    ),
+    "as_matrices": Case(
+        lambda decay: og.as_matrices(og.scale_by_momentum(decay), optax.ema(0.5, debias=False)),
+        {"decay": 0.5},
+        optax.ema(0.5, debias=False),
+    ),
+    "graft": Case(
+        lambda: og.graft(og.scale_by_sign(), optax.scale(2.0)),
+        {},
+        formula(lambda g, w: jnp.sign(g) * 2 * jnp.sqrt(jnp.sum(g**2) / jnp.sum(g != 0).clip(1))),
+    ),
+    "cautious": Case(
+        lambda: og.cautious(og.per_leaf(lambda g, w: w, reads_weights=True)),
+        {},
+        formula(lambda g, w: w * (g * w > 0) / jnp.mean(g * w > 0).clip(1e-3)),
+    ),
+    # On the kit's loss, the gradient grows by as much as the weights move.
+    "sam": Case(
+        lambda rho: og.sam(og.sgd(0.1), rho),
+        {"rho": 0.2},
+        optax.stateless(
+            lambda g, w: optax.tree.scale(-0.1 - 0.02 / optax.tree.norm(g).clip(1e-30), g)
+        ),
+        {"also": DESCENDS},
+    ),
+    "with_ema": Case(lambda decay: og.with_ema(og.sgd(0.1), decay), {"decay": 0.9}, optax.sgd(0.1)),
+    "master_weights": Case(
+        lambda lr: og.master_weights(og.adam(lr)), {"lr": 0.1}, None, {"also": DESCENDS}
+    ),
+    "shrink_weights": Case(
+        og.shrink_weights,
+        {"weight_decay": 2.0, "learning_rate": 0.1},
+        formula(lambda u, w: 0.8 * (w + u) - w),
+    ),
+    "scale_by_leaf": Case(
+        lambda k: og.scale_by_leaf(lambda name, w: k**w.ndim),
+        {"k": 3.0},
+        formula(lambda g, w: 3**g.ndim * g),
+    ),
+    "join_schedules": Case(
+        lambda first, second: og.join_schedules(
+            [line(0, 1, 9), 0.5, line(1, 0, 99)], [first, second]
+        ),
+        {"first": 2, "second": 40},
+        optax.sgd(optax.join_schedules([line(0, 1, 9), lambda t: 0.5, line(1, 0, 99)], [2, 40])),
+    ),
+    "warmup_stable_decay": schedule(
+        "warmup_stable_decay",
+        lambda t: jnp.interp(t, jnp.array([0, 20, 120, 150]), jnp.array([0, 0.1, 0.1, 0.01])),
+        **{"peak": 0.1, "warmup_steps": 20, "total_steps": 150, "decay_steps": 30, "end": 0.01},
+    ),
     # The kit's loss has an identity Hessian. A trust region has no reverse-mode derivative.
     "scale_by_newton": Case(og.scale_by_newton, {"damping": 0.25}, optax.scale(0.8)),
     "newton": Case(og.newton, {}, None, {"skip": ["differentiable"], "also": DESCENDS}),
@@ -225,7 +339,8 @@ def test_is_sound_and_matches_its_reference(name):
 
 
 @pytest.mark.parametrize(
-    "name", [k for k, case in TABLE.items() if case.reference and "newton" not in k]
+    "name",
+    [k for k, case in TABLE.items() if case.reference and k not in ("scale_by_newton", "sam")],
 )
 def test_matches_its_reference_eagerly(name):
     factory, hyperparams, reference, _ = TABLE[name]
@@ -254,6 +369,7 @@ VARIANTS = [
     ("adamw", {"nesterov": True, "weight_decay": rate, "mask": og.matrices_only}),
     ("amsgrad", {"bias_correction_mu": False, "bias_correction_nu": False}),
     ("adagrad", {"initial_accumulator_value": 0.0}),
+    ("ademamix", {"b3": line(0.9, 0.999, 100), "alpha": line(0, 5, 100)}),
     ("muon", {"nesterov": False, "consistent_rms": 0.2, "adam_learning_rate": 0.3, "adam_b1": 0.5}),
 ]
 
@@ -265,10 +381,10 @@ def test_variants_match_optax(name, options):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in TABLE if hasattr(optax, name) and name != "chain"]
+    "name", [name for name in TABLE if in_optax(name) and name not in ("chain", "muon", "sam")]
 )
 def test_a_name_shared_with_optax_has_its_arguments_and_defaults(name):
-    ours, theirs = (inspect.signature(getattr(each, name)).parameters for each in (og, optax))
+    ours, theirs = (inspect.signature(f).parameters for f in (getattr(og, name), in_optax(name)))
     assert list(ours)[: len(theirs)] == list(theirs)
     changed = {key for key in theirs if ours[key].default != theirs[key].default}
     expected = {

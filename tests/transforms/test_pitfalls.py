@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "sgd": functools.partial(og.sgd, momentum=0.9),
     "rmsprop": functools.partial(og.rmsprop, centered=True),
     **{n: getattr(og, n) for n in ["adamw", "nadam", "amsgrad", "adagrad", "lion", "lamb", "muon"]},
+    **{n: getattr(og, n) for n in ["ademamix", "schedule_free_adamw", "soap", "shampoo"]},
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 

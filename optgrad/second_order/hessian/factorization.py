@@ -1,18 +1,14 @@
 """Linear algebra on Hessians that may be singular, indefinite or badly scaled."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
-from optgrad.compiler import Target
-
-F = TypeVar("F", bound=Callable[..., Any])
+from optgrad.compiler import one_at_a_time
 
 # A naturally scaled matrix that this does not make positive definite is not finite.
 LARGEST_SHIFT = 1e12
@@ -43,28 +39,14 @@ def add_diagonal(matrix: jax.Array, diagonal: Any) -> jax.Array:
     return matrix + jnp.eye(len(matrix), dtype=matrix.dtype) * diagonal
 
 
-def _one_at_a_time(routine: F) -> F:
-    """On a CPU, loop over a `vmap`ped LAPACK routine.
-
-    Batched, it waits on the thread pool that it runs in, and two such calls at once can deadlock.
-    """
-    looped = jax.jit(sequential_vmap(routine))
-
-    @functools.wraps(routine)
-    def call(*arrays: jax.Array) -> Any:
-        return (looped if Target.default().is_cpu else routine)(*arrays)
-
-    return cast(F, call)
-
-
-@_one_at_a_time
+@one_at_a_time
 def cholesky(matrix: jax.Array) -> jax.Array:
     """The lower factor, or NaN if the symmetric matrix is not positive definite."""
     # LAPACK is column-major, so handing it the transpose spares a copy.
     return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
 
 
-@_one_at_a_time
+@one_at_a_time
 def solve(factor: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The x with L·Lᵀ·x = vector, and L⁻¹x."""
     half = solve_triangular(factor, vector, lower=True)
@@ -72,7 +54,7 @@ def solve(factor: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
     return whole, solve_triangular(factor, whole, lower=True)
 
 
-@_one_at_a_time
+@one_at_a_time
 def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
     return values, vectors

@@ -12,7 +12,13 @@ import jax.numpy as jnp
 from optgrad import compiler
 from optgrad.compiler import Phase, Rewriter
 from optgrad.sweeps.planning.run import Traced, trace
-from optgrad.sweeps.spec.task import SPLIT_NAMES, Task, check_alike, shape_differences
+from optgrad.sweeps.spec.task import (
+    SPLIT_NAMES,
+    Task,
+    check_alike,
+    count_examples,
+    shape_differences,
+)
 from optgrad.transforms.driving import descent_gradient
 from optgrad.transforms.leaves import Tree, float_leaves, restored
 from optgrad.transforms.promotion import StateTypes
@@ -218,6 +224,17 @@ class TaskTracer:
         # A generated batch may hold Python values, which must not become tracers.
         gradient = self._loss_and_gradient if callable(self.task.train) else self._gradient
         return gradient(rewriter, own, model, batch, key)  # type: ignore[no-any-return]
+
+    def example_gradients(
+        self, numbers: Any, model: list[Any], batch: Tree, key: Any, rewriter: Rewriter | None
+    ) -> Tree:
+        """The stacked gradients of the loss on each example alone, with a key of its own."""
+
+        def gradient(example: Tree, key: Any) -> Tree:
+            alone = jax.tree.map(lambda x: x[None], example)
+            return self._loss_and_gradient(rewriter, numbers, model, alone, key)[-1]
+
+        return jax.vmap(gradient)(batch, jax.random.split(key, count_examples(batch)))
 
     @functools.cached_property
     def evaluations(self) -> dict[str, Traced]:

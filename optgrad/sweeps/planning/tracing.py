@@ -4,6 +4,7 @@ Tracing happens afresh for every sweep, so a changed closure or global is always
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -72,6 +73,7 @@ class RunTracer:
                 self.task.loss_function(*inputs, rewriter),
                 self.task.parts(carry.model)[0],
             )
+            each_example = functools.partial(self.task.example_gradients, *inputs, rewriter)
             updates, state = driving.update(
                 self._optimizer(numbers),
                 grads,
@@ -79,6 +81,7 @@ class RunTracer:
                 float_leaves(whole),
                 value,
                 lambda params: loss(params)[0],
+                None if self.task.task.train is None else each_example,
             )
             params = restored(optax.apply_updates(float_leaves(whole), updates), whole)
             has_failed = (carry.diverged_at == HEALTHY) & ~jnp.isfinite(value)
