@@ -92,6 +92,7 @@ from optgrad.transforms.schedules import (
     with_warmup,
 )
 from optgrad.transforms.search import loss_function, random_search
+from optgrad.transforms.sharding import gathered, sharded_like
 from optgrad.transforms.stage import Stage
 from optgrad.transforms.views import as_matrices
 from optgrad.version import __version__
@@ -133,6 +134,7 @@ __all__ = [
     "eval_params",
     "exp_decay",
     "filled_like",
+    "gathered",
     "grad_norm",
     "graft",
     "gram_statistics",
@@ -200,6 +202,7 @@ __all__ = [
     "schedule_free_sgd",
     "sgd",
     "shampoo",
+    "sharded_like",
     "sharpness",
     "shrink_weights",
     "soap",

@@ -124,19 +124,17 @@ def in_eigenbasis(
         grams, measured = measure.update(g, state.statistics, params, **extra_args)
         momenta = _momenta(inner_state)
 
-        def first_bases() -> Any:
-            return for_each_matrix(eigenvectors, grams), momenta
+        def new_basis(gram: jax.Array, old: jax.Array) -> Any:
+            return choose(
+                is_first, lambda: eigenvectors(gram), lambda: improved_eigenvectors(gram, old)
+            )
 
-        def improved_bases() -> Any:
-            bases = for_each_matrix(improved_eigenvectors, grams, old_bases)
+        def refreshed() -> Any:
+            bases = for_each_matrix(new_basis, grams, old_bases)
             return bases, [_rotated(_rotated(m, old_bases, back=True), bases) for m in momenta]
 
         is_due, timer = state.timer.advanced(frequency)
-        bases, new_momenta = choose(
-            is_due,
-            lambda: choose(is_first, first_bases, improved_bases),
-            lambda: (old_bases, momenta),
-        )
+        bases, new_momenta = choose(is_due, refreshed, lambda: (old_bases, momenta))
         in_order = iter(new_momenta)
         inner_state = _map_momenta(lambda _: next(in_order), inner_state)
         new_state = EigenbasisState(timer, inner_state, measured, bases)

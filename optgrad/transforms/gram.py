@@ -1,6 +1,5 @@
 """A matrix for each axis of a leaf: the Gram matrices of its gradients, and their inverse roots."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from optgrad.transforms.decorator import stage
 from optgrad.transforms.foreign import marks_of
 from optgrad.transforms.hyperparameters import (
     Hyperparameter,
+    Number,
     complement,
     start_count,
     tick,
@@ -52,16 +52,20 @@ def along_axes(leaf: jax.Array, factors: PerAxis, adjoint: bool = False) -> jax.
 def _gram_matrices(g: jax.Array, max_side: int) -> PerAxis:
     if g.ndim < 2 or not g.size:
         return PerAxis((None,) * g.ndim)
-    # One overflow would spoil the average for good, so a gradient that large is scaled down.
-    safe_size = math.sqrt(float(jnp.finfo(g.dtype).max) / g.size) / 2
     g = gathered(g)
-    g = g / jnp.maximum(jax.lax.stop_gradient(abs(g).max()) / safe_size, 1)
 
     def gram(axis: int) -> jax.Array:
         others = [each for each in range(g.ndim) if each != axis]
         return jnp.tensordot(g, g.conj(), (others, others), precision="highest")
 
     return PerAxis(tuple(gram(axis) if n <= max_side else None for axis, n in enumerate(g.shape)))
+
+
+@jax.jit(inline=True)  # type: ignore[untyped-decorator]
+def _saturating_average(old: jax.Array, new: jax.Array, decay: Number) -> jax.Array:
+    # One overflow would spoil the average for good, so it counts as a large number.
+    large = float(jnp.finfo(new.dtype).max) / 8
+    return jnp.nan_to_num(decay * old + complement(decay) * new, posinf=large, neginf=-large)
 
 
 @stage(elementwise=False)
@@ -86,7 +90,7 @@ def gram_statistics(decay: Hyperparameter = 0.95, max_precond_dim: int = 10_000)
         b = value_at(decay, state.step)
 
         def average(old: jax.Array, new: jax.Array) -> Any:
-            return carried(old, b * old + complement(b) * new)
+            return carried(old, _saturating_average(old, new, b))
 
         def of_leaf(x: jax.Array | None, old: PerAxis | None) -> Any:
             if x is None or old is None:

@@ -113,8 +113,8 @@ def _orthonormalized_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.jit  # type: ignore[untyped-decorator]
 def eigenvectors(gram: jax.Array) -> Any:
-    """The eigenvectors as columns, with the largest eigenvalue's first."""
-    return _decomposed(_normalized(gram)[0])[1][:, ::-1]
+    """The eigenvectors, as columns."""
+    return _decomposed(_normalized(gram)[0])[1]
 
 
 @jax.jit  # type: ignore[untyped-decorator]

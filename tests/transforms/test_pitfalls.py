@@ -116,8 +116,8 @@ def test_leaves_that_are_not_trainable_stay(make):
     no_gradient = np.zeros((), jax.dtypes.float0)
     grads = {"n": no_gradient, "m": jnp.int32(1), "on": None, "frozen": None, "w": 1.0}
     optimizer = make(0.5)
-    updates, _ = optimizer.update(grads, optimizer.init(params), params)
-    result = optax.apply_updates(params, updates)
+    _, state = optimizer.update(grads, optimizer.init(params), params)
+    result = optax.apply_updates(params, optimizer.update(grads, state, params)[0])
     assert result.pop("w") < 1
     assert result == {"n": 2**30 + 1, "m": 5, "on": True, "frozen": 2}
 

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.compiler import digest, size_of
+from optgrad.sweeps.execution.blas import one_blas_thread_per_worker
 from optgrad.sweeps.execution.chunks import Chunk
 from optgrad.sweeps.execution.compiled_group import CompiledGroup
 from optgrad.sweeps.execution.pacing import Pace, pace
@@ -108,6 +109,7 @@ class Engine:
         self._turns = {device: threading.Semaphore(share) for device in plan.hardware.devices}
 
     def __enter__(self) -> Self:
+        self._blas_limit = one_blas_thread_per_worker(self.plan)
         self._pool = Workers(self.plan.hardware.workers)
         return self
 
@@ -119,7 +121,8 @@ class Engine:
             presses = self._interrupts.count or int(kind is KeyboardInterrupt)
             return presses == 0 or (presses == 1 and time.monotonic() < deadline)
 
-        self._pool.close(should_wait)
+        with self._blas_limit:
+            self._pool.close(should_wait)
 
     def reports(self) -> list[Report]:
         """The reports that have arrived since the last call."""
