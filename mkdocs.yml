@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - A tour: index.md
   - Choosing: choosing.md
+  - Today's optimizers: optimizers.md
   - Recipes: recipes.md
   - Transforms: transforms.md
   - Sweeps: sweeps.md

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,8 @@ def trust_exact(loss, start, data, strength):
 def scikit_learn(loss, start, data, strength):
     x, y = map(np.asarray, data)
     options = {"solver": "newton-cholesky", "fit_intercept": False, "tol": 1e-8}
+    # Its successor, `alpha`, is not in every version that optgrad allows.
+    warnings.filterwarnings("ignore", "'C' was deprecated")
     return LogisticRegression(C=1 / (float(strength) * len(y)), **options).fit(x, y).coef_[0]
 
 

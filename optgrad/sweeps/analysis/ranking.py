@@ -82,7 +82,8 @@ def ranked(scores: NDArray[np.float64], rows: NDArray[np.intp]) -> NDArray[np.in
     """The rows from the lowest mean score up, without those where any seed's score is NaN."""
     with np.errstate(invalid="ignore", over="ignore"):
         means = scores[rows].mean(axis=1)
-    return rows[np.argsort(means, kind="stable")[: np.count_nonzero(~np.isnan(means))]]
+    order = np.argsort(means, kind="stable")[: np.count_nonzero(~np.isnan(means))]
+    return np.asarray(rows[order])
 
 
 def winners(

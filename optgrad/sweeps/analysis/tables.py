@@ -109,7 +109,7 @@ def labelled(records: Records, variables: dict[str, tuple[tuple[str, ...], Any]]
             return values.reshape(*cells.shape, *values.shape[1:]).copy()
         dense = values[cells]
         dense[cells < 0] = False if values.dtype == bool else np.nan
-        return dense
+        return np.asarray(dense)
 
     inner = {"seed": np.arange(records.seeds), "step": records.steps}
     if any("update" in each for each, _ in variables.values()):

@@ -48,7 +48,7 @@ class Recorder:
     def _is_alive(self, steps: NDArray[Any]) -> NDArray[np.bool_]:
         """For each run and step, whether the run had not yet diverged at that step."""
         marks = self.report.diverged_at[:, None]
-        return (marks == HEALTHY) | (steps < marks)  # type: ignore[no-any-return]
+        return np.asarray((marks == HEALTHY) | (steps < marks))
 
     def add_divergence(self, carry: Carry) -> None:
         """Mark the runs whose batch loss has stopped being finite."""

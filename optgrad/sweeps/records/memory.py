@@ -107,7 +107,7 @@ class Records:
     @property
     def finished(self) -> NDArray[np.bool_]:
         """Whether each run has ended, at its last step or by diverging."""
-        return (self.reached == self.lengths[:, None]) | self.diverged  # type: ignore[no-any-return]
+        return np.asarray((self.reached == self.lengths[:, None]) | self.diverged)
 
     @property
     def pruned(self) -> NDArray[np.bool_]:

@@ -39,7 +39,7 @@ class Configs:
 
     def column(self, name: str, rows: NDArray[np.intp]) -> NDArray[Any]:
         """The values that some rows have on a numeric axis."""
-        return self.axes[name].numbers[self.codes[name][rows]]
+        return np.asarray(self.axes[name].numbers[self.codes[name][rows]])
 
     def check_axis(self, name: str) -> None:
         if name not in self.axes:
