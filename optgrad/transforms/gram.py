@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optgrad.compiler import is_concrete
 from optgrad.transforms.combinators import checked_stage
 from optgrad.transforms.decorator import stage
 from optgrad.transforms.foreign import marks_of
@@ -48,17 +49,22 @@ def along_axes(leaf: jax.Array, factors: PerAxis, adjoint: bool = False) -> jax.
     return sharded_like(result, leaf)
 
 
-@jax.jit(static_argnames="max_side", inline=True)  # type: ignore[untyped-decorator]
-def _gram_matrices(g: jax.Array, max_side: int) -> PerAxis:
-    if g.ndim < 2 or not g.size:
-        return PerAxis((None,) * g.ndim)
-    g = gathered(g)
+def _axes_to_use(leaf: jax.Array, max_precond_dim: Any) -> tuple[bool, ...]:
+    if not is_concrete(max_precond_dim):
+        raise TypeError("max_precond_dim decides the shapes of the state, so it cannot be traced.")
+    is_matrix = leaf.ndim > 1 and leaf.size > 0
+    return tuple(is_matrix and side <= float(max_precond_dim) for side in leaf.shape)
+
+
+@jax.jit(static_argnames="used", inline=True)  # type: ignore[untyped-decorator]
+def _gram_matrices(g: jax.Array, used: tuple[bool, ...]) -> PerAxis:
+    g = gathered(g) if any(used) else g
 
     def gram(axis: int) -> jax.Array:
         others = [each for each in range(g.ndim) if each != axis]
         return jnp.tensordot(g, g.conj(), (others, others), precision="highest")
 
-    return PerAxis(tuple(gram(axis) if n <= max_side else None for axis, n in enumerate(g.shape)))
+    return PerAxis(tuple(gram(axis) if is_used else None for axis, is_used in enumerate(used)))
 
 
 @jax.jit(inline=True)  # type: ignore[untyped-decorator]
@@ -80,10 +86,11 @@ def gram_statistics(decay: Hyperparameter = 0.95, max_precond_dim: int = 10_000)
         max_precond_dim: A longer axis gets no matrix. One of length n takes n² numbers here, and as
             many in the stage that uses it. This decides shapes, so it cannot be traced.
     """
-    max_side = int(max_precond_dim)
 
     def init(params: Tree) -> MomentState:
-        grams = leafwise(lambda w: _gram_matrices(w, max_side), trainable(params))
+        grams = leafwise(
+            lambda w: _gram_matrices(w, _axes_to_use(w, max_precond_dim)), trainable(params)
+        )
         return MomentState(start_count(decay), filled_like(grams))
 
     def update(g: Tree, state: MomentState, params: Tree = None, **_: Any) -> Any:
@@ -95,7 +102,8 @@ def gram_statistics(decay: Hyperparameter = 0.95, max_precond_dim: int = 10_000)
         def of_leaf(x: jax.Array | None, old: PerAxis | None) -> Any:
             if x is None or old is None:
                 return old
-            return jax.tree.map(average, old, _gram_matrices(x, max_side))
+            used = tuple(matrix is not None for matrix in old.matrices)
+            return jax.tree.map(average, old, _gram_matrices(x, used))
 
         averages = jax.tree.map(of_leaf, trainable(g), state.moment, is_leaf=is_none)
         return averages, MomentState(tick(state.step), averages)

@@ -149,6 +149,9 @@ def value_at(hyperparameter: Hyperparameter, count: Count) -> Number:
     if not isinstance(value, jax.Array) and np.ndim(value) == 0:
         return float(value)
     value = jnp.asarray(value)
+    if value.weak_type and jnp.issubdtype(value.dtype, jnp.integer):
+        # It stands for a Python int, which would have become a Python float.
+        return value * 1.0
     is_precise = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize >= 4
     return value if is_precise else value.astype(jnp.float32)
 

@@ -30,9 +30,9 @@ def _inputs_first(rank: int, stacked: int, outputs: int) -> MuonDimensionNumbers
 
 
 def _is_attention(in_parent: Lookup) -> bool:
-    """Whether the value's (heads, features) are what a layer beside it, named "out", takes."""
-    value, out = in_parent("value/kernel"), in_parent("out/kernel")
-    return len(value) == len(out) > 2 and value[-2:] == out[-3:-1]
+    """Whether a layer named "out" takes the query's heads and the value's features."""
+    query, value, out = (in_parent(f"{name}/kernel") for name in ("query", "value", "out"))
+    return len(query) == len(value) == len(out) > 2 and (query[-2], value[-1]) == out[-3:-1]
 
 
 def _flax_kernel(shape: Shape, layer: str, bias: Shape, in_parent: Lookup) -> MuonDimensionNumbers:

@@ -43,6 +43,22 @@ def scale_by_trust_ratio(
     return per_leaf(formula, min_norm, trust_coefficient, eps, reads_weights=True)
 
 
+@jax.jit(inline=True)  # type: ignore[untyped-decorator]
+def _newton_schulz(g: jax.Array, rows: jax.Array, eps: Number, repeats: Any = None) -> jax.Array:
+    """A step for each row of coefficients, or so many `repeats` of the first."""
+
+    def step(number: jax.Array, x: jax.Array) -> jax.Array:
+        (a, b, c), gram = rows[number if repeats is None else 0], x @ x.T.conj()
+        return a * x + (b * gram + c * gram @ gram) @ x
+
+    # The Gram matrix is taken on the shorter side.
+    is_tall, size = g.shape[0] > g.shape[1], safe_norm(g) + eps
+    x = gathered(g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
+    if len(rows):
+        x = jax.lax.fori_loop(0, len(rows) if repeats is None else repeats, step, x)
+    return sharded_like(x.T if is_tall else x, g)
+
+
 @stage(Role.NORMALIZER, elementwise=False)
 def orthogonalize(
     ns_coeffs: Any = MUON_COEFFICIENTS, ns_steps: int = 5, eps: Hyperparameter = 1e-8
@@ -57,20 +73,16 @@ def orthogonalize(
         eps: Keeps the first divisor away from 0.
     """
 
-    def formula(g: jax.Array, eps: Number) -> jax.Array:
+    def formula(g: jax.Array, eps: Number) -> Any:
         if g.ndim != 2:
             return g
         rows = jnp.asarray(ns_coeffs, g.dtype)
-
-        def step(number: jax.Array, x: jax.Array) -> jax.Array:
-            (a, b, c), gram = rows[number] if rows.ndim == 2 else rows, x @ x.T.conj()
-            return a * x + (b * gram + c * gram @ gram) @ x
-
-        # The Gram matrix is taken on the shorter side.
-        is_tall, size = g.shape[0] > g.shape[1], safe_norm(g) + eps
-        x = gathered(g.T if is_tall else g) / jnp.where(size == 0, 1, size).astype(g.dtype)
-        x = jax.lax.fori_loop(0, len(rows) if rows.ndim == 2 else ns_steps, step, x)
-        return sharded_like(x.T if is_tall else x, g)
+        if rows.ndim == 2:
+            return _newton_schulz(g, rows, eps)
+        # A loop of known length can be differentiated, and needs no waiting on an accelerator.
+        if isinstance(ns_steps, jax.core.Tracer):
+            return _newton_schulz(g, rows[None], eps, repeats=ns_steps)
+        return _newton_schulz(g, jnp.tile(rows, (ns_steps, 1)), eps)
 
     return per_leaf(formula, eps)
 

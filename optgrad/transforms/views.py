@@ -14,9 +14,9 @@ from optax.contrib import MuonDimensionNumbers
 from optgrad.transforms import layers
 from optgrad.transforms.combinators import checked_stage, identity
 from optgrad.transforms.decorator import stage
-from optgrad.transforms.evaluation import refuse_kept_weights
+from optgrad.transforms.evaluation import is_left_out, refuse_kept_weights
 from optgrad.transforms.foreign import marks_of
-from optgrad.transforms.leaves import Mask, Tree, has_dtype, is_none
+from optgrad.transforms.leaves import Mask, Tree, has_dtype
 from optgrad.transforms.order import in_branches
 from optgrad.transforms.paths import entries_for, is_function, name_of
 from optgrad.transforms.sharding import gathered, sharded_like
@@ -86,7 +86,9 @@ def _excluded(params: Tree, exclude: Any) -> list[bool]:
         table = exclude(params) if is_function(exclude) else exclude
         return list(map(bool, entries_for(params, table, "exclude has no flag")))
     names = [name_of(path) for path, _ in jax.tree.leaves_with_path(params)]
-    frozen_too = [name_of(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_none)]
+    frozen_too = [
+        name_of(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_left_out)
+    ]
     for part in parts:
         if not any(f"/{part}/" in f"/{name}/" for name in frozen_too):
             raise ValueError(

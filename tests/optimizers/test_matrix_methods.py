@@ -236,3 +236,14 @@ for optimizer in (og.soap(0.1, precondition_frequency=1), og.shampoo(0.1), other
 """
     process = start_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     assert output_of(process).split() == ["True"] * 24
+
+
+def test_optax_can_inject_its_hyperparameters():
+    w = normal(3, 3)
+    ends = [
+        plain.jit(functools.partial(trained, optimizer))(w, normal(3, 3, 3, seed=1))
+        for optimizer in (og.soap(0.1), optax.inject_hyperparams(og.soap, "max_precond_dim")(0.1))
+    ]
+    np.testing.assert_allclose(*ends, atol=1e-4)
+    with pytest.raises(TypeError, match="max_precond_dim decides the shapes"):
+        jax.jit(lambda side: og.soap(0.1, max_precond_dim=side).init(w))(5)

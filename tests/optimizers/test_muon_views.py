@@ -129,6 +129,12 @@ def test_dimension_numbers_mean_what_they_mean_to_optax():
     assert_matches(ours, theirs, steps=20, params=[params])
 
 
+def test_attention_may_have_fewer_heads_of_keys_than_of_queries():
+    shapes = {"query": (6, 4, 2), "key": (6, 1, 2), "value": (6, 1, 2), "out": (4, 2, 6)}
+    params = {name: {"kernel": np.ones(shape)} for name, shape in shapes.items()}
+    assert matrices(params) == attention("") | {"key/kernel": (1, 6, 2), "value/kernel": (1, 6, 2)}
+
+
 def test_a_mask_can_exclude():
     params = {"body": np.ones((2, 3)), "head": {"w": np.ones((3, 2))}}
     for mask in ({"body": False, "head": True}, lambda p: jax.tree.map(lambda w: len(w) == 3, p)):

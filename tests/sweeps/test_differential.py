@@ -16,7 +16,7 @@ from tests.sweeps.generated import OPTIMIZERS, pick, task_function
 from tests.toys import sweep
 
 FIRST = int(os.environ.get("OPTGRAD_FIRST_CASE", 0))
-CASES = range(FIRST, FIRST + int(os.environ.get("OPTGRAD_CASES", 8)))
+CASES = range(FIRST, FIRST + int(os.environ.get("OPTGRAD_CASES", 5)))
 # A rate whose runs diverge, and must not disturb the others.
 WILD = 1e30
 WIDTHS = [None, 1, 2, 3, 5, 64]

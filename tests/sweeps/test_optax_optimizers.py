@@ -11,7 +11,7 @@ from optax import contrib
 
 import optgrad as og
 from tests import plain
-from tests.toys import errors, regression, sweep
+from tests.toys import X, regression, sweep
 
 # These take the rate first, and need nothing else.
 PLAIN = """acprop adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan ademamix adopt
@@ -20,6 +20,9 @@ optimistic_adam optimistic_adam_v2 optimistic_gradient_descent prodigy radam rms
 sign_sgd signum simplified_ademamix sm3 yogi"""
 VALUE = {"extras": lambda value, grads, loss: {"value": value}}
 AVERAGE = {"weights": contrib.schedule_free_eval_params}
+QUICK_TO_COMPILE = og.Task(
+    lambda key: {"w": X[:4]}, lambda params, batch, key: ((params["w"] - X[4:8]) ** 4).mean()
+)
 
 
 def in_optax(name):
@@ -66,18 +69,17 @@ def test_the_list_is_whole():
         name
         for module in (optax, contrib)
         for name, value in vars(module).items()
-        if inspect.isfunction(value)
+        if inspect.isfunction(value) and not name.startswith("_")
         if "GradientTransformation" in str(inspect.signature(value).return_annotation)
     }
     assert {name for name in makers if not PARTS.fullmatch(name)} <= set(OPTIMIZERS)
 
 
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_sweep_equals_a_plain_loop(name):
     (make, conventions), steps = OPTIMIZERS[name], 6
-    task = regression(
-        loss=lambda params, batch, key: (errors(params, batch) ** 2).mean(), test=None, metrics=None
-    )
+    task = regression() if "each_example" in conventions else QUICK_TO_COMPILE
     result = sweep(task, lambda lr: make(lr), og.grid(lr=[0.03, 0.1]), steps=steps)
     expected, params = plain.loop(task, make(0.1), 0, [steps], **conventions)
     plain.assert_cell_equals(result.data.sel(lr=0.1), expected)

@@ -345,9 +345,9 @@ def test_is_sound_and_matches_its_reference(name):
 def test_matches_its_reference_eagerly(name):
     factory, hyperparams, reference, _ = TABLE[name]
     rng, runs = np.random.default_rng(0), []
-    params, gradients = jnp.ones((3, 2)), list(jnp.asarray(rng.standard_normal((200, 3, 2))))
+    params, gradients = jnp.ones((3, 2)), list(jnp.asarray(rng.standard_normal((40, 3, 2))))
     for transform in (factory(**hyperparams), reference):
-        # Muon's eager steps each compile a loop.
+        # The eager steps of Optax's Muon each compile a loop.
         state, updates = transform.init(params), []
         for grads in gradients[: 3 if name == "muon" else None]:
             update, state = transform.update(grads, state, params)

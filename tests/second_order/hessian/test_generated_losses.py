@@ -2,7 +2,7 @@
 
 A case's number is its seed. OPTGRAD_CASES sets how many run, and OPTGRAD_FIRST_CASE the first:
 
-    OPTGRAD_CASES=500 OPTGRAD_FIRST_CASE=1000 pytest tests/second_order/test_generated_losses.py
+    OPTGRAD_CASES=500 OPTGRAD_FIRST_CASE=1000 pytest -k generated_losses
 """
 
 import os

@@ -123,3 +123,13 @@ def test_our_own_optimizers_and_tasks_need_one_program(name):
 
     space = og.grid(lr=[0.1, 1], warmup=[0, 10], decay=[0, 0.1], dropout=[0, 0.5])
     assert len(og.plan(og.tasks.digits, optimizer, space, steps=100).groups) == 1
+
+
+@pytest.mark.parametrize("make", [og.soap, og.shampoo])
+def test_a_frequency_and_a_schedules_lengths_need_one_program(make):
+    def optimizer(lr, b2, every, decay):
+        rate = og.warmup_stable_decay(lr, 5, 100, decay)
+        return make(rate, b2=b2, precondition_frequency=every)
+
+    space = og.grid(lr=[0.1, 0.01], b2=[0.9, 0.99], every=[2, 5], decay=[10, 20])
+    assert len(og.plan(og.tasks.moons(), optimizer, space, steps=100).groups) == 1
