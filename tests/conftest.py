@@ -5,8 +5,8 @@ import jax
 import matplotlib
 import pytest
 
-# The tests spend their time on tracing and compiling small programs, which these make quicker. Sweeps
-# and `minimize` still choose their own level of optimization.
+# The tests spend their time on tracing and compiling small programs, which these make quicker.
+# Sweeps and `minimize` still choose their own level of optimization.
 _QUICK_TO_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 os.environ["XLA_FLAGS"] = f"{_QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}"
 gc.set_threshold(100_000, 50, 100)

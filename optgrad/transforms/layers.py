@@ -16,7 +16,7 @@ Shape: TypeAlias = tuple[int, ...]
 Lookup: TypeAlias = Callable[[str], Shape]
 
 # These may have several axes, but they are added, looked up, or multiplied entry by entry.
-_NOT_A_MATRIX = re.compile(r"bias|scale|wte|wpe|.*embed.*", re.IGNORECASE)
+_NOT_A_MATRIX = re.compile(r"bias|scale|wte|wpe|.*embed.*|(.*_)?emb", re.IGNORECASE)
 _ATTENTION_INPUTS = ("query", "key", "value")
 _EQUINOX_MATRICES = ("weight", "weight_ih", "weight_hh")
 
@@ -62,7 +62,8 @@ def _by_name(name: str, shapes: dict[str, Shape]) -> MuonDimensionNumbers | None
         return _flax_kernel(shape, layer, beside("bias"), lookup(parents[:-1]))
     if own == "w" and beside("b") == shape[-1:]:
         return _inputs_first(len(shape), stacked=0, outputs=1)
-    is_matrix = len(shape) == 2 and not _NOT_A_MATRIX.fullmatch(own)
+    telling_name = layer if own == "weight" else own
+    is_matrix = len(shape) == 2 and not _NOT_A_MATRIX.fullmatch(telling_name)
     return MuonDimensionNumbers((0,), (1,)) if is_matrix else None
 
 

@@ -67,12 +67,10 @@ class View:
 
     def to_matrices(self, leaf: jax.Array) -> jax.Array:
         ordered = jnp.transpose(leaf, self._order)
-        shape = self.matrix if self.count == 1 else (self.count, *self.matrix)
-        return (
-            ordered
-            if ordered.shape == shape and leaf.ndim == 2
-            else gathered(ordered).reshape(shape)
-        )
+        if leaf.ndim == 2:
+            return ordered
+        stack = () if self.count == 1 else (self.count,)
+        return gathered(ordered).reshape(*stack, *self.matrix)
 
     def from_matrices(self, matrices: jax.Array, like: jax.Array) -> jax.Array:
         ordered = matrices.reshape([self.shape[axis] for axis in self._order])
@@ -81,7 +79,9 @@ class View:
 
 def _excluded(params: Tree, exclude: Any) -> list[bool]:
     """For each leaf, whether it is left out: by a mask, or by a part of its name."""
-    parts = [exclude] if isinstance(exclude, str) else () if exclude is None else exclude
+    if exclude is None:
+        return [False] * len(jax.tree.leaves(params))
+    parts = [exclude] if isinstance(exclude, str) else exclude
     if not (isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts)):
         table = exclude(params) if is_function(exclude) else exclude
         return list(map(bool, entries_for(params, table, "exclude has no flag")))
@@ -126,11 +126,14 @@ def _part(tree: Tree, views: list[View | None], count: int | None) -> Tree:
     """The leaves that hold so many matrices, as matrices. For None, those that have no view."""
     if tree is None:
         return None
+
+    def shown(leaf: jax.Array, view: View | None) -> jax.Array | None:
+        if view is None:
+            return leaf if count is None else None
+        return view.to_matrices(leaf) if view.count == count else None
+
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(
-        None if count != (view and view.count) else view.to_matrices(leaf) if view else leaf
-        for leaf, view in zip(leaves, views, strict=True)
-    )
+    return structure.unflatten(map(shown, leaves, views))
 
 
 def _over_a_stack(inner: optax.GradientTransformationExtraArgs, count: int) -> tuple[Any, Any]:

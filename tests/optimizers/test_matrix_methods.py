@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import optgrad as og
 from optgrad import compiler
+from optgrad.sweeps.execution.blas import blas_threads_shared_out
 from optgrad.transforms import spectral
 from tests import plain
 from tests.toys import output_of, regression, start_python, sweep
@@ -195,6 +197,19 @@ def test_a_sweep_equals_a_loop():
     plain.assert_cell_equals(
         result.data.sel(lr=0.1, seed=1), plain.loop(task, make(0.1), 1, [8])[0]
     )
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator uses no BLAS threads.")
+def test_only_a_sweep_that_factorizes_limits_the_blas_threads_and_only_for_a_while():
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    for make, expected in ((og.soap, 1), (og.adam, 3)):
+        plan = og.plan(regression(), make(0.1), og.grid(), steps=1, seeds=1000)
+        with threadpool_limits(3):
+            with blas_threads_shared_out(plan):
+                assert threads() == {expected}
+            assert threads() == {3}
 
 
 def test_stacked_layers_keep_their_refreshes_periodic_and_equal_separate_ones():

@@ -135,6 +135,12 @@ def test_attention_may_have_fewer_heads_of_keys_than_of_queries():
     assert matrices(params) == attention("") | {"key/kernel": (1, 6, 2), "value/kernel": (1, 6, 2)}
 
 
+def test_plain_trees_go_by_their_names():
+    w = np.ones((2, 3))
+    params = {"tok_emb": w, "wte": {"weight": w}, "member": w, "up": {"weight": w}, "cube": w[None]}
+    assert set(matrices(params)) == {"member", "up/weight"}
+
+
 def test_a_mask_can_exclude():
     params = {"body": np.ones((2, 3)), "head": {"w": np.ones((3, 2))}}
     for mask in ({"body": False, "head": True}, lambda p: jax.tree.map(lambda w: len(w) == 3, p)):

@@ -7,8 +7,8 @@ from optgrad.compiler import LAPACK
 from optgrad.sweeps.planning.plan import Plan
 
 
-def one_blas_thread_per_worker(plan: Plan) -> Any:
-    """Limit the BLAS library to the thread that calls it, until the returned context exits.
+def blas_threads_shared_out(plan: Plan) -> Any:
+    """Limit each call of the BLAS library to its run's share of the cores, until the result exits.
 
     Its idle threads spin, which takes the cores from XLA even while nothing is being factorized.
     """
@@ -19,4 +19,4 @@ def one_blas_thread_per_worker(plan: Plan) -> Any:
     import scipy.linalg  # noqa: F401
     from threadpoolctl import threadpool_limits
 
-    return threadpool_limits(1, user_api="blas")
+    return threadpool_limits(max(1, plan.hardware.workers // plan.runs), user_api="blas")

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.compiler import digest, size_of
-from optgrad.sweeps.execution.blas import one_blas_thread_per_worker
+from optgrad.sweeps.execution.blas import blas_threads_shared_out
 from optgrad.sweeps.execution.chunks import Chunk
 from optgrad.sweeps.execution.compiled_group import CompiledGroup
 from optgrad.sweeps.execution.pacing import Pace, pace
@@ -109,7 +109,7 @@ class Engine:
         self._turns = {device: threading.Semaphore(share) for device in plan.hardware.devices}
 
     def __enter__(self) -> Self:
-        self._blas_limit = one_blas_thread_per_worker(self.plan)
+        self._blas_limit = blas_threads_shared_out(self.plan)
         self._pool = Workers(self.plan.hardware.workers)
         return self
 
