@@ -63,8 +63,8 @@ def sweep(
         prune: From `halving`, to stop poor configurations early.
         progress: Whether to show a progress bar.
         probes: Functions to record at every update, in a list or by name. Each receives what
-            its arguments name (`params`, `grads`, `updates`, `state`, `loss`), or else the
-            parameters, and returns a scalar or a dict of scalars.
+            its arguments name (`params`, `grads`, `updates`, `state`, `loss`, `step`, `batch`), or
+            else the parameters, and returns a scalar or a dict of scalars.
         chunk_size: The most runs to train side by side. By default it suits the hardware.
         rewrites: Whether to rewrite the traced code for speed, or the names of the passes that may.
             `og.plan` shows which apply.

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.sweeps.records.memory import Records
-from optgrad.sweeps.spec.configs import UNUSED, describe, suggest
+from optgrad.sweeps.spec.arguments import suggest
+from optgrad.sweeps.spec.configs import UNUSED, describe
 
 _LOWER_IS_BETTER = {"loss", "error", "err", "mse", "rmse", "mae", "nll", "perplexity", "distance"}
 _HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "f1", "precision", "recall", "r2", "reward"}
@@ -164,8 +165,8 @@ def _surroundings(
     """The axes on which the row is outermost among its rivals, and where a neighbour diverged."""
     configs, on_edge, next_to_divergence = records.configs, [], []
     labels = configs.labels(row)
-    # On a grid the neighbours share every other value. Scattered points share an optimizer.
-    shared = [name for name in labels if name == "optimizer" or configs.is_grid]
+    # Neighbours share every other value, except those that were sampled.
+    shared = [x for x in labels if configs.is_grid or x in ("optimizer", *configs.crossed)]
     for name in (name for name in labels if configs.axes[name].is_ordered and name != "optimizer"):
         line = rivals[configs.codes[name][rivals] != UNUSED]
         for other in (other for other in shared if other != name):

@@ -46,29 +46,41 @@ def _columns(configs: Configs, rows: NDArray[np.intp]) -> dict[str, Any]:
     return {name: _column(configs, name, rows) for name in configs.axes}
 
 
+def _trial_numbers(configs: Configs, rows: NDArray[np.intp], sampled: list[str]) -> Any:
+    """For each of one optimizer's rows, the number of its sampled point, in order of appearance."""
+    numbers: dict[tuple[int, ...], int] = {}
+    points = np.array([configs.codes[name][rows] for name in sampled]).reshape(-1, len(rows))
+    return np.array([numbers.setdefault(tuple(point), len(numbers)) for point in points.T.tolist()])
+
+
 def _placement(configs: Configs) -> tuple[NDArray[np.intp], tuple[str, ...], dict[str, Any]]:
     """The row behind each cell of the labelled array (−1 for none), its dimensions and labels."""
-    dims = tuple(configs.axes) if configs.is_grid else tuple(configs.axes.keys() & {"optimizer"})
+    dims = tuple(x for x in configs.axes if configs.is_grid or x in ("optimizer", *configs.crossed))
+    sampled = [name for name in configs.axes if name not in dims]
     coords: dict[str, Any] = {name: configs.axes[name].coordinate for name in dims}
     coords |= {name: _index(labels) for name, labels in coords.items() if labels.dtype == object}
     parts = configs.by_optimizer(np.arange(configs.size))
-    trials = [] if configs.is_grid else [max(map(len, parts))]
-    cells = np.full([*map(len, coords.values()), *trials], -1)
-    for rows in parts:
-        index = [configs.codes[name][rows] for name in dims] + [np.arange(len(rows))] * len(trials)
+    indices = [[configs.codes[name][rows] for name in dims] for rows in parts]
+    if not configs.is_grid:
+        for rows, index in zip(parts, indices, strict=True):
+            index.append(_trial_numbers(configs, rows, sampled))
+        dims, coords["trial"] = (*dims, "trial"), np.arange(max(x[-1].max() for x in indices) + 1)
+    cells = np.full([*map(len, coords.values())], -1)
+    for rows, index in zip(parts, indices, strict=True):
         used = [place for place, codes in enumerate(index) if codes[0] != UNUSED]
         # A row is repeated along the axes that its optimizer does not take.
         view = np.moveaxis(cells, used, range(len(used)))
         view[tuple(index[place] for place in used)] = (
             rows.reshape(-1, *[1] * (cells.ndim - len(used))) if used else rows[0]
         )
-    if not configs.is_grid:
-        dims, coords["trial"] = (*dims, "trial"), np.arange(trials[0])
-        for name in (name for name in configs.axes if name != "optimizer"):
-            labels = _column(configs, name, np.arange(configs.size))
-            spread = labels.reindex(cells.ravel()).to_numpy().reshape(cells.shape)
-            # The fast path leaves the labels as they are, and so a None among words.
-            coords[name] = xr.Variable(dims, spread, fastpath=True)
+    # A trial has the same sampled values all along the crossed axes.
+    trials = cells.max(tuple(place for place, name in enumerate(dims) if name in configs.crossed))
+    for name in sampled:
+        labels = _column(configs, name, np.arange(configs.size))
+        spread = labels.reindex(trials.ravel()).to_numpy().reshape(trials.shape)
+        own_dims = [each for each in dims if each not in configs.crossed]
+        # The fast path leaves the labels as they are, and so a None among words.
+        coords[name] = xr.Variable(own_dims, spread, fastpath=True)
     return cells, dims, coords
 
 

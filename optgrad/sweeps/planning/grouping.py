@@ -21,9 +21,10 @@ from optgrad.sweeps.planning.run import Columns, Run
 from optgrad.sweeps.planning.task_cache import TaskCache
 from optgrad.sweeps.planning.task_tracing import TaskTracer
 from optgrad.sweeps.planning.tracing import RunTracer
-from optgrad.sweeps.spec.configs import Configs, describe, given, taken_by
+from optgrad.sweeps.spec.arguments import given, taken_by
+from optgrad.sweeps.spec.axis import Axis
+from optgrad.sweeps.spec.configs import Configs, describe
 from optgrad.sweeps.spec.settings import Settings
-from optgrad.sweeps.spec.space import Axis
 
 # A whole number up to this is exact whether it is traced as an integer or as a float.
 _LARGEST_EXACT = 2**24

@@ -23,11 +23,13 @@ from optgrad.sweeps.planning.plan import (
 )
 from optgrad.sweeps.planning.task_cache import TaskCache
 from optgrad.sweeps.records.memory import MARKS
-from optgrad.sweeps.spec.configs import Configs, tabulate, taken_by
+from optgrad.sweeps.spec.arguments import taken_by
+from optgrad.sweeps.spec.axis import make_axis
+from optgrad.sweeps.spec.configs import Configs, tabulate
 from optgrad.sweeps.spec.halving import Halving
 from optgrad.sweeps.spec.probes import Probes, named
 from optgrad.sweeps.spec.settings import Settings
-from optgrad.sweeps.spec.space import RESERVED, Space, make_axis
+from optgrad.sweeps.spec.space import RESERVED, Space
 from optgrad.sweeps.spec.task import SPLIT_NAMES, Task, whole_number
 
 

@@ -15,8 +15,8 @@ from optgrad.sweeps.planning.plan import Plan
 from optgrad.sweeps.planning.run import Run
 from optgrad.sweeps.records.manifest import PARTS, Manifest, StoreError
 from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.spec.axis import Axis
 from optgrad.sweeps.spec.configs import UNUSED, Configs, describe, merge
-from optgrad.sweeps.spec.space import Axis
 
 
 def _numbers(configs: Configs, name: str) -> list[float | None]:

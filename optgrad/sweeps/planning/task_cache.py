@@ -10,7 +10,8 @@ import jax
 
 from optgrad import compiler
 from optgrad.sweeps.planning.task_tracing import TaskTracer
-from optgrad.sweeps.spec.configs import describe, given, taken_by
+from optgrad.sweeps.spec.arguments import given, taken_by
+from optgrad.sweeps.spec.configs import describe
 from optgrad.sweeps.spec.task import Task, check_fits_types, check_functions
 
 # Past this much data, the task that was used longest ago is dropped, to be made again when needed.

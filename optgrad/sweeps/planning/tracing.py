@@ -67,7 +67,8 @@ class RunTracer:
         """The step for each batch size. A rewriter sees the loss before it is differentiated."""
 
         def step(numbers: Any, seed: jax.Array, t: jax.Array, carry: Carry, data: Any) -> Any:
-            inputs = numbers, carry.model, *self.task.batch_and_key(numbers, seed, t, data)
+            batch, key = self.task.batch_and_key(numbers, seed, t, data)
+            inputs = numbers, carry.model, batch, key
             value, model_state, grads = self.task.gradient(*inputs, rewriter)
             loss, whole = (
                 self.task.loss_function(*inputs, rewriter),
@@ -97,6 +98,8 @@ class RunTracer:
                 updates=updates,
                 state=state.inner,
                 loss=value,
+                step=t,
+                batch=batch,
             )
             return new_carry, {k: scalar(f"The probe {k!r}", v) for k, v in probed.items()}
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.spec.axis import Axis
 from optgrad.sweeps.spec.configs import Configs
-from optgrad.sweeps.spec.space import Axis
 
 FORMAT_VERSION = 2
 # What it means when each part of a configuration's identity differs.
@@ -72,6 +72,7 @@ class Manifest:
             "labels": {name: list(axis.labels) for name, axis in self.configs.axes.items()},
             "codes": {name: codes.tolist() for name, codes in self.configs.codes.items()},
             "is_grid": self.configs.is_grid,
+            "crossed": list(self.configs.crossed),
         }
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {"configs": configs}
@@ -84,6 +85,7 @@ class Manifest:
             {name: np.array(codes, np.intp) for name, codes in table["codes"].items()},
             len(fields["lengths"]),
             table["is_grid"],
+            tuple(table.get("crossed", ())),
         )
         return cls(configs, **{name: value for name, value in fields.items() if name != "configs"})
 

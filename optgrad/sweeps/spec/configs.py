@@ -1,17 +1,15 @@
 """The table of distinct configurations in a sweep, and which function takes which axis."""
 
 import dataclasses
-import difflib
-import functools
-import inspect
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.spec.space import Axis, Space, make_axis, plain
+from optgrad.sweeps.spec.arguments import keyword_parameters, suggest, taken_by
+from optgrad.sweeps.spec.axis import Axis, is_same, joined_axis, plain
+from optgrad.sweeps.spec.space import Space
 
 UNUSED = -1
 
@@ -21,13 +19,15 @@ class Configs:
     """One row for each configuration that is trained.
 
     `codes[name][row]` is the position of the row's value on that axis, or `UNUSED` where the
-    row's optimizer does not take the axis.
+    row's optimizer does not take the axis. `crossed` has the axes of a grid that multiplies sampled
+    points.
     """
 
     axes: Mapping[str, Axis]
     codes: Mapping[str, NDArray[np.intp]]
     size: int
     is_grid: bool
+    crossed: tuple[str, ...] = ()
 
     def values(self, row: int) -> dict[str, Any]:
         """The row's hyperparameters, as they were given."""
@@ -50,7 +50,7 @@ class Configs:
         axis, label = self.axes[name], plain(label)
         for known in (axis.labels, axis.values):
             for place, candidate in enumerate(known):
-                if _is_same(candidate, label):
+                if is_same(candidate, label):
                     return place
         return None
 
@@ -83,45 +83,12 @@ class Configs:
         return np.split(rows[np.argsort(part.ravel(), kind="stable")], np.cumsum(sizes)[:-1])
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    if hasattr(one, "shape") or hasattr(other, "shape"):
-        return one is other or np.array_equal(one, other)
-    return one is other or bool(one == other)
-
-
 def describe(labels: Mapping[str, Any]) -> str:
     """A configuration in a few words."""
     return ", ".join(
         f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
         for name, value in labels.items()
     )
-
-
-def suggest(name: str, known: Collection[str]) -> str:
-    """A sentence that offers the nearest of the known names, and lists them."""
-    if not known:
-        return "There is nothing to choose from."
-    initials = [each for each in known if name == "".join(w[:1] for w in each.split("_"))]
-    nearest = initials or difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    return "".join(f"Did you mean {x!r}? " for x in nearest[:1]) + f"Known: {', '.join(known)}."
-
-
-def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
-    unnamed = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY)
-    return [p for p in inspect.signature(factory).parameters.values() if p.kind not in unnamed]
-
-
-def given(factory: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..., Any]:
-    """`factory`, with those of the values that it takes as its defaults."""
-    return functools.partial(factory, **{name: values[name] for name in taken_by(factory, values)})
-
-
-def taken_by(factory: Callable[..., Any], names: Collection[str]) -> list[str]:
-    """Those of the names that `factory` accepts as keyword arguments."""
-    parameters = _parameters(factory)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    accepted = {p.name for p in parameters}
-    return [name for name in names if name != "optimizer" and (takes_all or name in accepted)]
 
 
 def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> None:
@@ -133,39 +100,26 @@ def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> N
     taken = {name for factory in factories.values() for name in taken_by(factory, space.axes)}
     for name in space.axes:
         if name not in taken:
-            known = {p.name: None for f in factories.values() for p in _parameters(f)}
+            known = {p.name: None for f in factories.values() for p in keyword_parameters(f)}
             raise ValueError(
                 f"Neither the optimizer nor the task takes the axis {name!r}. "
                 + suggest(name, known)
             )
     for owner, factory in factories.items():
-        for p in _parameters(factory):
+        for p in keyword_parameters(factory):
             if p.default is p.empty and p.kind is not p.VAR_KEYWORD and p.name not in space.axes:
                 raise ValueError(f"The {owner} needs {p.name!r}, but there is no such axis.")
-
-
-def _union(name: str, axes: list[Axis]) -> Axis:
-    if all(axis is axes[0] for axis in axes):
-        return axes[0]
-    values: dict[Any, Any] = {}
-    for axis in axes:
-        for label, value in zip(axis.labels, axis.values, strict=True):
-            if not _is_same(values.setdefault(label, value), value):
-                raise ValueError(f"The label {label!r} of {name!r} stands for two values.")
-    is_numeric = all(type(label) in (int, float) for label in values)
-    return make_axis(name, dict(sorted(values.items())) if is_numeric else values)
 
 
 def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
     """One table of all distinct rows in order of appearance, and where each table's rows went."""
     names = dict.fromkeys(name for table in tables for name in table.axes)
-    axes = {n: _union(n, [t.axes[n] for t in tables if n in t.axes]) for n in names}
+    axes = {n: joined_axis(n, [t.axes[n] for t in tables if n in t.axes]) for n in names}
 
     def recoded(table: Configs, name: str) -> NDArray[np.intp]:
         if name not in table.axes:
             return np.full(table.size, UNUSED)
-        places = {label: place for place, label in enumerate(axes[name].labels)}
-        moves = np.array([*(places[label] for label in table.axes[name].labels), UNUSED])
+        moves = np.append(axes[name].places_of(table.axes[name]), UNUSED)
         return moves[table.codes[name]]
 
     sizes = [table.size for table in tables]
@@ -179,7 +133,8 @@ def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
     rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     first = np.unique(rows, return_index=True)[1]
     codes = {name: column[first] for name, column in codes.items()}
-    merged = Configs(axes, codes, len(first), all(table.is_grid for table in tables))
+    crossed = tuple(n for n in axes if all(n in t.crossed for t in tables if n in t.axes))
+    merged = Configs(axes, codes, len(first), all(table.is_grid for table in tables), crossed)
     return merged, np.split(rows, np.cumsum(sizes)[:-1])
 
 
@@ -201,16 +156,13 @@ def tabulate(
         axes = {
             k: v for k, v in space.axes.items() if taken_by(task, [k]) or taken_by(optimizer, [k])
         }
-        if space.points:
-            size, codes = space.size, {name: space.points[name] for name in axes}
-        else:
-            shape = [len(axis.values) for axis in axes.values()]
-            size = math.prod(shape)
-            codes = dict(zip(axes, np.indices(shape).reshape(len(shape), size), strict=True))
+        codes = space.positions(axes)
+        size = len(next(iter(codes.values()), [None]))
+        crossed = tuple(name for name in axes if space.sampled and name not in space.sampled)
         if optimizer_axis:
             axes = {"optimizer": optimizer_axis, **axes}
             codes["optimizer"] = np.full(size, position)
-        tables.append(Configs(axes, codes, size, not space.points))
+        tables.append(Configs(axes, codes, size, not space.sampled, crossed))
     merged, _ = merge(tables)
     # Axes keep the order in which the user wrote them, whoever takes them.
     order = dict.fromkeys(["optimizer", *(n for space in spaces.values() for n in space.axes)])

@@ -17,9 +17,11 @@ Probes: TypeAlias = Mapping[str, Callable[..., Any]]
 _OFFERED = {
     "params": (),
     "grads": ("g", "gs", "grad", "gradient", "gradients"),
-    "updates": ("u", "update", "delta", "deltas", "step"),
+    "updates": ("u", "update", "delta", "deltas"),
     "state": ("opt_state", "optimizer_state", "states"),
     "loss": ("value", "losses", "batch_loss"),
+    "step": (),
+    "batch": (),
 }
 _MEANINGS = {alias: name for name, aliases in _OFFERED.items() for alias in (name, *aliases)}
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.spec.space import Interval, Space, make_axis
+from optgrad.sweeps.spec.axis import Interval
+from optgrad.sweeps.spec.space import Space, checked_axis
 from optgrad.sweeps.spec.task import whole_number
 
 
@@ -32,16 +33,16 @@ def _space(unit_points: NDArray[np.float64], ranges: dict[str, Any]) -> Space:
             low, high, is_logarithmic = dataclasses.astuple(given)
             values = low * (high / low) ** unit if is_logarithmic else low + (high - low) * unit
             distinct, points[name] = np.unique(values, return_inverse=True)
-            axes[name] = make_axis(name, distinct.tolist())
+            axes[name] = checked_axis(name, distinct.tolist())
         elif isinstance(given, tuple):
             raise TypeError(
                 f"{name}={given} could be a range or choices. For a range write og.uniform or "
                 "og.log_uniform, and for choices a list."
             )
         else:
-            axes[name] = make_axis(name, given)
+            axes[name] = checked_axis(name, given)
             points[name] = (unit * len(axes[name].values)).astype(np.intp)
-    return Space(axes, points)
+    return Space(axes, points, frozenset(axes))
 
 
 def random(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:

@@ -1,71 +1,43 @@
 """The hyperparameter values that a sweep tries."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.sweeps.spec.arguments import keyword_parameters, suggest, taken_by
+from optgrad.sweeps.spec.axis import Axis, joined_axis, make_axis
 from optgrad.sweeps.spec.task import whole_number
 
 RESERVED = ("optimizer", "seed", "step", "trial", "update")
-
-
-@dataclasses.dataclass(frozen=True)
-class Interval:
-    """A range to draw from. Make one with `uniform` or `log_uniform`."""
-
-    low: float
-    high: float
-    is_logarithmic: bool
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Axis:
-    """The values of one hyperparameter, and the labels that stand for them in results."""
-
-    labels: tuple[Any, ...]
-    values: tuple[Any, ...]
-
-    @functools.cached_property
-    def is_numeric(self) -> bool:
-        return all(type(value) in (int, float) for value in self.values)
-
-    @functools.cached_property
-    def is_ordered(self) -> bool:
-        """Whether the labels are numbers, so that the axis has ends and neighbours."""
-        return all(type(label) in (int, float) for label in self.labels)
-
-    @functools.cached_property
-    def is_whole(self) -> NDArray[np.bool_]:
-        """For each value, whether it is a Python int."""
-        return np.array([type(value) is int for value in self.values])
-
-    @functools.cached_property
-    def numbers(self) -> NDArray[Any]:
-        return np.array(self.values)
-
-    @functools.cached_property
-    def coordinate(self) -> NDArray[Any]:
-        """The labels as an array. Mixed kinds stay as they are, so that selection finds them."""
-        kinds = {float if type(label) is int else type(label) for label in self.labels}
-        return np.array(self.labels, dtype=None if len(kinds) == 1 else object)
+# The most configurations that a filter, a union or a product will list one by one.
+_MAX_LISTED = 2**24
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Space:
     """A set of configurations. Make one with `grid`, `random` or `sobol`.
 
+    `a + b` has the configurations of both, `a * b` joins each of one's with each of the other's,
+    and `where` filters.
+
     Attributes:
-        points: For scattered points, each one's position on each axis. None for a full grid.
+        points: Each configuration's position on each axis. None for a full grid.
+        sampled: The axes whose values were drawn. In results, a dimension `trial` stands for them.
+
+    Examples:
+        >>> sizes = grid(width=[16, 32, 64], depth=[1, 2])
+        >>> small = sizes.where(lambda width, depth: width * depth < 64)
+        >>> (small + grid(width=256, depth=4)) * grid(lr=[0.01, 0.1])
+        Space(8 configurations; width: 3, depth: 3, lr: 2)
     """
 
     axes: Mapping[str, Axis]
     points: Mapping[str, NDArray[np.intp]] | None = None
+    sampled: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         for name in self.axes:
@@ -82,54 +54,97 @@ class Space:
             return len(next(iter(self.points.values())))
         return math.prod(len(axis.values) for axis in self.axes.values())
 
+    def positions(self, names: Iterable[str]) -> dict[str, NDArray[np.intp]]:
+        """Each configuration's position on some axes. A full grid lists only their combinations."""
+        if self.points:
+            return {name: self.points[name] for name in names}
+        lengths = {name: len(self.axes[name].values) for name in names}
+        table = np.indices([*lengths.values()]).reshape(len(lengths), math.prod(lengths.values()))
+        return dict(zip(lengths, table, strict=True))
+
+    def where(self, predicate: Callable[..., Any]) -> "Space":
+        """The configurations for which a function of some axes, by their names, is true."""
+        for each in keyword_parameters(predicate):
+            is_needed = each.default is each.empty and each.kind is not each.VAR_KEYWORD
+            if is_needed and each.name not in self.axes:
+                raise ValueError(f"There is no axis {each.name!r}. {suggest(each.name, self.axes)}")
+        _check_can_be_listed(self.size)
+        points = self.positions(self.axes)
+        asked = {k: (self.axes[k].values, points[k].tolist()) for k in taken_by(predicate, points)}
+        kept = [
+            row
+            for row in range(self.size)
+            if predicate(**{name: values[at[row]] for name, (values, at) in asked.items()})
+        ]
+        if not kept:
+            raise ValueError(f"where leaves nothing of {self}.")
+        return self._only(points, kept)
+
+    def _only(self, points: Mapping[str, NDArray[np.intp]], rows: Any) -> "Space":
+        """Some rows of a table of positions, without the values that none of them has."""
+        axes, kept = {}, {}
+        for name, axis in self.axes.items():
+            used, kept[name] = np.unique(points[name][rows], return_inverse=True)
+            axes[name] = Axis(
+                *(tuple(each[i] for i in used) for each in (axis.labels, axis.values))
+            )
+        return Space(axes, kept, self.sampled)
+
+    def __add__(self, other: "Space") -> "Space":
+        if not isinstance(other, Space):
+            return NotImplemented
+        if lacking := sorted(self.axes.keys() ^ other.axes.keys()):
+            raise ValueError(
+                f"The two sides of + need the same axes, but only one has {lacking[0]!r}. Give the "
+                f"other its value there, as in space * og.grid({lacking[0]}=...)."
+            )
+        if not self.axes:
+            return self
+        _check_can_be_listed(self.size + other.size)
+        axes = {
+            name: joined_axis(name, [axis, other.axes[name]]) for name, axis in self.axes.items()
+        }
+        sides = [(side.axes, side.positions(side.axes)) for side in (self, other)]
+        points = {
+            name: np.concatenate([axis.places_of(own[name])[at[name]] for own, at in sides])
+            for name, axis in axes.items()
+        }
+        _, firsts = np.unique([*points.values()], axis=1, return_index=True)
+        return Space(axes, points, self.sampled | other.sampled)._only(points, np.sort(firsts))
+
+    def __mul__(self, other: "Space") -> "Space":
+        if not isinstance(other, Space):
+            return NotImplemented
+        if shared := sorted(self.axes.keys() & other.axes.keys()):
+            raise ValueError(
+                f"Both sides of * have the axis {shared[0]!r}. To try the values of both, use +."
+            )
+        axes = {**self.axes, **other.axes}
+        if not (self.points or other.points):
+            return Space(axes)
+        _check_can_be_listed(self.size * other.size)
+        slow = {k: at.repeat(other.size) for k, at in self.positions(self.axes).items()}
+        fast = {k: np.tile(at, self.size) for k, at in other.positions(other.axes).items()}
+        return Space(axes, slow | fast, self.sampled | other.sampled)
+
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}: {len(axis.values)}" for name, axis in self.axes.items())
         return f"Space({self.size:,} configurations; {axes})"
 
 
-def plain(value: Any) -> Any:
-    """A NumPy or JAX scalar as the Python value that it prints as, so float32's 0.1 is 0.1."""
-    if not isinstance(value, np.generic | np.ndarray | jax.Array) or value.ndim:
-        return value
-    scalar = np.asarray(value)[()]
-    return float(str(scalar)) if isinstance(scalar, np.floating) else scalar.item()
+def _check_can_be_listed(size: int) -> None:
+    if size > _MAX_LISTED:
+        raise ValueError(
+            f"That would list {size:,} configurations, and the limit is {_MAX_LISTED:,}. Filter a "
+            "space of fewer axes, and then multiply it by the rest."
+        )
 
 
-def _label(value: Any) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return getattr(value, "__name__", None) or str(value)
-
-
-def make_axis(name: str, given: Any) -> Axis:
-    """An axis from a sequence of values, a dict from labels to values, or one value."""
+def checked_axis(name: str, given: Any) -> Axis:
+    """`make_axis`, for what a user gave, which may by mistake be a whole space."""
     if isinstance(given, Space):
         raise TypeError(f"The axis {name!r} is given a whole space. Give it a list of values.")
-    if isinstance(given, jax.Array):
-        given = np.asarray(given)
-    given = plain(given)
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        given = [given]
-    values = tuple(map(plain, given.values() if isinstance(given, Mapping) else given))
-    labels = tuple(_label(plain(x)) for x in (given if isinstance(given, Mapping) else values))
-    if any(isinstance(value, Interval) for value in values):
-        raise TypeError(
-            f"The axis {name!r} needs a list of values, such as og.log_range gives, but has a "
-            "range to draw from. Give that to og.random or og.sobol, and not inside a list."
-        )
-    if not values:
-        raise ValueError(f"The axis {name!r} is empty: give it at least one value.")
-    seen = set()
-    for label in labels:
-        if isinstance(label, float) and math.isnan(label):
-            raise ValueError(f"The axis {name!r} contains NaN.")
-        if label in seen:
-            raise ValueError(
-                f"The axis {name!r} has {label!r} twice. If the values differ, name them with a "
-                "dict from labels to values."
-            )
-        seen.add(label)
-    return Axis(labels, values)
+    return make_axis(name, given)
 
 
 def grid(**axes: Any) -> Space:
@@ -141,7 +156,7 @@ def grid(**axes: Any) -> Space:
         >>> grid(lr=log_range(1e-3, 1, 4), nesterov=[False, True])
         Space(8 configurations; lr: 4, nesterov: 2)
     """
-    return Space({name: make_axis(name, values) for name, values in axes.items()})
+    return Space({name: checked_axis(name, values) for name, values in axes.items()})
 
 
 def log_range(low: float, high: float, count: int) -> NDArray[np.float64]:

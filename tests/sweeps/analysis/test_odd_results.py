@@ -11,8 +11,8 @@ import pytest
 import optgrad as og
 from optgrad.cli import commands
 from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.spec.axis import make_axis
 from optgrad.sweeps.spec.configs import tabulate
-from optgrad.sweeps.spec.space import make_axis
 from tests.toys import parabola, sgd, sweep
 
 
