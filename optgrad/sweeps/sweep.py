@@ -53,7 +53,8 @@ def sweep(
         optimizer: A function from hyperparameters to any Optax transformation. A dict of them
             adds an `optimizer` axis.
         space: From `grid`, `random` or `sobol`, or a dict with one for each optimizer.
-        steps: The number of updates.
+        steps: The number of updates, unless the space has an axis of this name. A function's
+            argument `total_steps`, if it has no default and is on no axis, gets its run's number.
         epochs: Instead of `steps`, how many times each training example is visited.
         seeds: The number of seeds. A seed fixes the initial weights, the batch order and the
             loss's keys, for all configurations alike.

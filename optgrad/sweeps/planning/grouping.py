@@ -24,6 +24,7 @@ from optgrad.sweeps.planning.tracing import RunTracer
 from optgrad.sweeps.spec.arguments import given, taken_by
 from optgrad.sweeps.spec.axis import Axis
 from optgrad.sweeps.spec.configs import Configs, describe
+from optgrad.sweeps.spec.lengths import asks_for_length, told_length
 from optgrad.sweeps.spec.settings import Settings
 
 # A whole number up to this is exact whether it is traced as an integer or as a float.
@@ -96,7 +97,14 @@ class _Grouper:
         """The task's and the row's optimizer's functions, with the values as their defaults."""
         codes = self.configs.codes
         optimizer = self.optimizers[codes["optimizer"][row] if "optimizer" in codes else 0]
+        if asks_for_length(optimizer) and "total_steps" not in values:
+            optimizer = told_length(optimizer, self.batches(row)[0])
         return [given(factory, values) for factory in (self.tasks.make_task, optimizer)]
+
+    def batches(self, row: int) -> tuple[int, int | None]:
+        """The row's number of updates, and the size of its last batch."""
+        values = self.configs.values(row)
+        return self.settings.batches(self.tasks.task(values), values.get("steps"))
 
     def columns(self, rows: NDArray[np.intp], names: Any) -> Columns:
         return {name: self.configs.column(name, rows) for name in names}
@@ -180,7 +188,7 @@ class _Grouper:
         if settings.seeds > 1:
             tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
-        steps, last_batch = settings.batches(task)
+        steps, last_batch = self.batches(rows[0])
         evaluations = len(rows) * settings.seeds * settings.evaluations({steps})
         run = prepared(source, tracer, columns, self.hardware, evaluations)
         planned = len(rows)
@@ -250,7 +258,9 @@ def find_groups(
 ) -> Iterator[Group]:
     """Trace every numeric axis that can be traced, and make a group for each value of the rest."""
     candidates = [
-        k for k, axis in configs.axes.items() if k != "optimizer" and _may_be_traced(axis)
+        k
+        for k, axis in configs.axes.items()
+        if k not in ("optimizer", "steps") and _may_be_traced(axis)
     ]
     grouper = _Grouper(tasks, optimizers, configs, settings, hardware)
     return grouper.groups(np.arange(configs.size), candidates, {})

@@ -27,6 +27,7 @@ from optgrad.sweeps.spec.arguments import taken_by
 from optgrad.sweeps.spec.axis import make_axis
 from optgrad.sweeps.spec.configs import Configs, tabulate
 from optgrad.sweeps.spec.halving import Halving
+from optgrad.sweeps.spec.lengths import asks_for_length, check_lengths, told_length
 from optgrad.sweeps.spec.probes import Probes, named
 from optgrad.sweeps.spec.settings import Settings
 from optgrad.sweeps.spec.space import RESERVED, Space
@@ -121,8 +122,6 @@ def plan(
 
     The arguments are those of `sweep`.
     """
-    if (steps is None) == (epochs is None):
-        raise ValueError("Give either steps or epochs, and not both.")
     if not isinstance(prune, Halving | None):
         raise TypeError(f"prune must come from og.halving(), but is {prune!r}.")
 
@@ -145,6 +144,11 @@ def plan(
         for name, each in (optimizer if axis else {None: optimizer}).items()
     }
     spaces = _spaces(space, optimizers)
+    check_lengths(spaces.values(), steps, epochs)
+    is_on_an_axis = any("total_steps" in each.axes for each in spaces.values())
+    # Under `epochs` the length follows from the task, which therefore cannot be told it.
+    if asks_for_length(make_task) and not is_on_an_axis and epochs is None:
+        make_task = told_length(make_task, settings.steps)
     # A first bound, since even the table of a vast space would not fit.
     least_runs = max(each.size for each in spaces.values()) * settings.seeds
     _check_fits(bytes_of_results(least_runs, settings.evaluations({steps or epochs or 0})))

@@ -92,14 +92,14 @@ def describe(labels: Mapping[str, Any]) -> str:
 
 
 def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> None:
-    for name in space.axes.keys() & {"steps", "epochs", "seeds"}:
+    for name in space.axes.keys() & {"epochs", "seeds"}:
         raise ValueError(
             f"An axis cannot be called {name!r}: it would label runs with {name} that they do not "
             f"have, since only the sweep's own arguments set those. Rename it, as in total_{name}."
         )
     taken = {name for factory in factories.values() for name in taken_by(factory, space.axes)}
     for name in space.axes:
-        if name not in taken:
+        if name not in {*taken, "steps"}:
             known = {p.name: None for f in factories.values() for p in keyword_parameters(f)}
             raise ValueError(
                 f"Neither the optimizer nor the task takes the axis {name!r}. "
@@ -107,7 +107,9 @@ def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> N
             )
     for owner, factory in factories.items():
         for p in keyword_parameters(factory):
-            if p.default is p.empty and p.kind is not p.VAR_KEYWORD and p.name not in space.axes:
+            is_told = p.name == "total_steps" and owner != "task"
+            is_needed = p.default is p.empty and p.kind is not p.VAR_KEYWORD and not is_told
+            if is_needed and p.name not in space.axes:
                 raise ValueError(f"The {owner} needs {p.name!r}, but there is no such axis.")
 
 
@@ -153,9 +155,8 @@ def tabulate(
             f"optimizer {k!r}" if optimizer_axis else "optimizer": v for k, v in sharing.items()
         }
         _check_names(space, {"task": task, **owners})
-        axes = {
-            k: v for k, v in space.axes.items() if taken_by(task, [k]) or taken_by(optimizer, [k])
-        }
+        used = {"steps", *taken_by(task, space.axes), *taken_by(optimizer, space.axes)}
+        axes = {name: axis for name, axis in space.axes.items() if name in used}
         codes = space.positions(axes)
         size = len(next(iter(codes.values()), [None]))
         crossed = tuple(name for name in axes if space.sampled and name not in space.sampled)

@@ -27,14 +27,14 @@ class Settings(NamedTuple):
         regular = max(lengths) // self.eval_every + 1 if self.eval_every else 0
         return regular + len(lengths) * (1 + (self.prune.rounds if self.prune else 0))
 
-    def batches(self, task: Task) -> tuple[int, int | None]:
-        """The number of updates, and the size of the last batch."""
+    def batches(self, task: Task, on_axis: int | None = None) -> tuple[int, int | None]:
+        """The number of updates and the size of the last batch, given any value on `steps`."""
         if self.epochs and callable(task.train):
             raise ValueError(
                 f"epochs={self.epochs} needs examples to count, but train= generates its batches. "
                 "Give steps= instead."
             )
         if self.epochs is None or task.batch_size is None:
-            return self.steps or self.epochs or 0, task.batch_size
+            return on_axis or self.steps or self.epochs or 0, task.batch_size
         before_last, rest = divmod(self.epochs * task.examples - 1, task.batch_size)
         return whole_number("steps", before_last + 1), rest + 1

@@ -105,7 +105,10 @@ BAD = {
     "'learning_rate' needs a list of values": lambda: og.grid(
         learning_rate=og.log_uniform(1e-4, 1)
     ),
-    "cannot be called 'steps'": lambda: run(None, lambda steps: og.sgd(0.1), og.grid(steps=[5, 9])),
+    "cannot be called 'epochs'": lambda: run(None, lambda epochs: og.sgd(0.1), og.grid(epochs=[5])),
+    "an axis called steps, and only one": lambda: run(
+        None, lambda steps: og.sgd(0.1), og.grid(steps=[5, 9])
+    ),
     "'batch_size' has 32, but the task always trains on batches of 16": lambda: run(
         regression(), lambda batch_size: og.sgd(batch_size / 1e3), og.grid(batch_size=[16, 32])
     ),
