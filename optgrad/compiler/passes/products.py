@@ -39,6 +39,9 @@ def _row_major(eqn: JaxprEqn, left: jax.Array, right: jax.Array) -> jax.Array:
     stop XLA from folding a transpose back in.
     """
     (left_summed, summed), (left_batch, batch) = eqn.params["dimension_numbers"]
+    if left.ndim - 1 not in left_summed:
+        # Fused with the transpose, whatever computes this side would go one number at a time.
+        left = lax.optimization_barrier(left)
     left = _merged(left, left_batch, free_axes(left.ndim, left_summed, left_batch), left_summed)
     free, is_turned = free_axes(right.ndim, summed, batch), right.ndim - 1 in summed
     right = _merged(right, batch, *((free, summed) if is_turned else (summed, free)))
