@@ -13,7 +13,7 @@ from benchmarks.timing import in_new_process, interleaved, print_header, print_r
 
 # name: (task, learning rates, steps)
 CASES = {
-    "gpt-4x128": (gpt, 2, 200),
+    "gpt-4x128": (gpt, 2, 1000),
     "gpt-2x48": (lambda: gpt(2, 48, 3, 32, 16), 6, 400),
     "mlp-64-64-10": (lambda: mlp([64, 64, 10], 64), 32, 1000),
 }
@@ -30,7 +30,7 @@ def first_call(case, name):
     return seconds(lambda: og.sweep(task, optimizer, space, steps=steps, progress=False))
 
 
-def main(cases=(), repeats=3):
+def main(cases=(), repeats=1):
     names = (*OURS, "plain SOAP")
     ratios = "soap / muon", "plain / soap"
     print_header("Seconds for a sweep's first call", "Case", "Runs × steps", *names, *ratios)
@@ -44,5 +44,5 @@ def main(cases=(), repeats=3):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     main(**vars(parser.parse_args()))

@@ -116,12 +116,14 @@ def _interpolate(learning_rate: Any, b1: Any, power: Any, state_dtype: Any) -> S
         total_weight = state.total_weight + weight
         share = weight / jnp.where(total_weight == 0, 1, total_weight)
 
-        def step_of_y(u: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
-            new_z_minus_x = (1 - share) * ((z - y) / state.b1 + u)
-            return u + (z - y) - new_b1 * new_z_minus_x
-
-        steps = leafwise(step_of_y, u, required_weights(params, u), state.z)
+        # The new y is z − b1·(z − x). Its step is written with the new z, and not the old, so that
+        # XLA can update both in place.
+        pull = new_b1 * (1 - share)
+        toward_z, along_u = 1 - pull / state.b1, pull / state.b1 - pull
         z = leafwise(jnp.add, u, state.z)
+        steps = leafwise(
+            lambda u, y, z: toward_z * (z - y) + along_u * u, u, required_weights(params, u), z
+        )
         return steps, ScheduleFreeState(step, new_b1, largest_rate, total_weight, z)
 
     return Stage.of(init, update)
