@@ -122,7 +122,7 @@ def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
         if name not in table.axes:
             return np.full(table.size, UNUSED)
         moves = np.append(axes[name].places_of(table.axes[name]), UNUSED)
-        return moves[table.codes[name]]
+        return np.asarray(moves[table.codes[name]])
 
     sizes = [table.size for table in tables]
     codes = {name: np.concatenate([recoded(table, name) for table in tables]) for name in axes}

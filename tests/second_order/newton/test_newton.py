@@ -62,7 +62,9 @@ def test_newton_finds_minima_and_tells_the_truth(has_x64, is_large, monkeypatch)
                 is_right &= np.allclose(
                     abs(solution.params), expected, 1e-3, 3e-4 * min(1, max(expected[1], 0.5))
                 )
-                is_right &= (np.diff(values(number, solution.path)) <= 0).all()
+                # Another program computes these, and at a minimum of 0 it squares other roundings.
+                losses = values(number, solution.path)
+                is_right &= (np.diff(losses) <= (16 * np.finfo(losses.dtype).eps) ** 2).all()
             if not is_right:
                 wrong[name] = solution.params, solution.steps, solution.reason
     assert not wrong
