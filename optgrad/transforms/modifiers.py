@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optgrad.transforms.combinators import chain, identity
+from optgrad.transforms.combinators import chain, checked_stage, identity
 from optgrad.transforms.combine import combine
 from optgrad.transforms.decorator import stage
 from optgrad.transforms.driving import descent_gradient
@@ -62,6 +62,7 @@ def cautious(stage: optax.GradientTransformation) -> Stage:
         >>> import optgrad as og
         >>> optimizer = og.chain(og.cautious(og.scale_by_adam()), og.scale_by_learning_rate(0.1))
     """
+    sign = _sign_of_output(checked_stage(stage))
 
     def formula(output: jax.Array, g: jax.Array) -> jax.Array:
         # The product of two tiny entries could round to 0.
@@ -69,8 +70,7 @@ def cautious(stage: optax.GradientTransformation) -> Stage:
         share = agrees.sum(dtype=output.real.dtype) / max(agrees.size, 1)
         return output * agrees / jnp.maximum(share, _LEAST_SHARE_KEPT)
 
-    masked, sign = combine(formula, stage, identity()), _sign_of_output(stage)
-    return masked
+    return combine(formula, stage, identity())
 
 
 @stage(elementwise=False)
