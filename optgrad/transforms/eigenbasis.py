@@ -36,7 +36,7 @@ def _rotated(tree: Tree, bases: Tree, back: bool = False) -> Tree:
     def rotate(leaf: Any, basis: Any) -> Any:
         if is_left_out(leaf):
             return leaf
-        return along_axes(widen(leaf), basis, adjoint=not back).astype(leaf.dtype)
+        return along_axes(widen(leaf), basis, adjoint=back).astype(leaf.dtype)
 
     return jax.tree.map(rotate, tree, bases, is_leaf=is_left_out)
 
@@ -122,7 +122,10 @@ def in_eigenbasis(
             lambda *both: jnp.where(is_first, *both), state.inner, inner_state
         )
         grams, measured = measure.update(g, state.statistics, params, **extra_args)
-        momenta = _momenta(inner_state)
+        # Once nothing more needs the old bases and momenta, XLA can write the new ones over them.
+        output, old_bases, momenta = jax.lax.optimization_barrier(
+            (_rotated(direction, old_bases, back=True), old_bases, _momenta(inner_state))
+        )
 
         def new_basis(gram: jax.Array, old: jax.Array) -> Any:
             return choose(
@@ -138,7 +141,7 @@ def in_eigenbasis(
         in_order = iter(new_momenta)
         inner_state = _map_momenta(lambda _: next(in_order), inner_state)
         new_state = EigenbasisState(timer, inner_state, measured, bases)
-        return _rotated(direction, old_bases, back=True), new_state
+        return output, new_state
 
     rotating = Stage.of(init, update)
     rotating.roles = marks_of(stage)

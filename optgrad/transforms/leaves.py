@@ -113,6 +113,15 @@ def safe_norm(x: jax.Array) -> jax.Array:
     return safe_sqrt(jnp.sum(squared_magnitude(x)))
 
 
+def global_norm(tree: Tree) -> jax.Array:
+    """The norm of all leaves together, in at least float32, scaled so that no square overflows."""
+    leaves = jax.tree.leaves(trainable(tree))
+    largest = functools.reduce(jnp.maximum, (abs(x).max(initial=0) for x in leaves), 0.0)
+    # Compilers divide by multiplying with the reciprocal, which must not underflow either.
+    unit = jax.lax.stop_gradient(jnp.clip(largest, 1e-36, 1e36))
+    return unit * safe_sqrt(sum((squared_magnitude(x / unit).sum() for x in leaves), 0 * unit))
+
+
 def restored(trained: Tree, params: Tree) -> Tree:
     """The inverse of `trainable`: `params`, with the leaves that `trained` has put in."""
     return jax.tree.map(

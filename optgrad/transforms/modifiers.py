@@ -12,12 +12,12 @@ from optgrad.transforms.decorator import stage
 from optgrad.transforms.driving import descent_gradient
 from optgrad.transforms.foreign import marks_of
 from optgrad.transforms.hyperparameters import Hyperparameter, start_count, tick, value_at
-from optgrad.transforms.leaves import Tree, safe_norm, safe_sqrt, squared_magnitude
+from optgrad.transforms.leaves import Tree, global_norm, safe_norm
 from optgrad.transforms.order import Role
 from optgrad.transforms.search import loss_function
 from optgrad.transforms.stage import CountState, Stage
 
-# As in the authors' code, `cautious` scales up by no more than the inverse of this.
+# Where `cautious` keeps almost nothing, it scales up by no more than the inverse of this.
 _LEAST_SHARE_KEPT = 1e-3
 
 
@@ -77,9 +77,7 @@ def cautious(stage: optax.GradientTransformation) -> Stage:
 def _gradient_uphill(rho: Hyperparameter) -> Stage:
     def update(g: Tree, state: CountState, params: Tree, **extra_args: Any) -> Any:
         loss = loss_function(params, extra_args)
-        norm = safe_sqrt(
-            jnp.asarray(sum(squared_magnitude(x).sum() for x in jax.tree.leaves(g)), float)
-        )
+        norm = global_norm(g)
         scale = value_at(rho, state.step) / jnp.where(norm == 0, 1, norm)
         worst_point = optax.tree.add_scale(params, scale, g)
         return descent_gradient(jax.grad(loss)(worst_point)), CountState(tick(state.step))

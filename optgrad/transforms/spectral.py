@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optgrad.compiler import one_at_a_time
+from optgrad.compiler import Target, is_concrete, one_at_a_time
 from optgrad.transforms.hyperparameters import Number
 from optgrad.transforms.leaves import Tree
 
@@ -19,6 +19,13 @@ _MAX_STACKED_SIDE = 1024
 _NOISE = 16
 
 product = functools.partial(jnp.matmul, precision="highest")
+
+
+def _mapped(function: Callable[..., jax.Array], stacks: list[jax.Array]) -> Any:
+    # In a loop each matrix stays in a CPU's cache. Outside `jit`, it would compile at every call.
+    if Target.default().is_cpu and not is_concrete(stacks):
+        return lax.map(lambda arguments: function(*arguments), stacks)
+    return jax.vmap(function)(*stacks)
 
 
 def for_each_matrix(function: Callable[..., jax.Array], *trees: Tree) -> Tree:
@@ -34,8 +41,8 @@ def for_each_matrix(function: Callable[..., jax.Array], *trees: Tree) -> Tree:
         if len(places) == 1:
             results[places[0]] = function(*arguments[places[0]])
         else:
-            stacks = map(jnp.stack, zip(*(arguments[place] for place in places), strict=True))
-            results.update(zip(places, jax.vmap(function)(*stacks), strict=True))
+            stacks = list(map(jnp.stack, zip(*(arguments[place] for place in places), strict=True)))
+            results.update(zip(places, _mapped(function, stacks), strict=True))
     return structure.unflatten(results[place] for place in range(len(leaves)))
 
 
@@ -113,17 +120,18 @@ def _orthonormalized_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.jit  # type: ignore[untyped-decorator]
 def eigenvectors(gram: jax.Array) -> Any:
-    """The eigenvectors, as columns."""
-    return _decomposed(_normalized(gram)[0])[1]
+    """The basis of eigenvectors: the matrix that takes a vector to its coordinates in them."""
+    return _adjoint(_decomposed(_normalized(gram)[0])[1])
 
 
 @jax.jit  # type: ignore[untyped-decorator]
 def improved_eigenvectors(gram: jax.Array, basis: jax.Array) -> Any:
-    """The basis after a round of power iteration. Each column stays in its place."""
-    image = product(_normalized(gram)[0], basis)
-    # QR keeps the first column and corrects the rest, so the best determined must come first.
-    order = jnp.argsort(-jnp.sum(basis.conj() * image, axis=0).real)
-    return _orthonormalized(image[:, order])[:, jnp.argsort(order)]
+    """The basis after a round of power iteration. Each row stays in its place."""
+    # Whole rows are quick to move, and are the columns that LAPACK wants.
+    image = product(basis, _normalized(gram)[0])
+    # QR keeps the first vector and corrects the rest, so the best determined must come first.
+    order = jnp.argsort(-jnp.sum(basis.conj() * image, axis=1).real)
+    return _orthonormalized(image[order].T).T[jnp.argsort(order)]
 
 
 def _least(values: jax.Array, floor: Number) -> jax.Array:

@@ -1,15 +1,11 @@
 """Scalars that a sweep records at every update."""
 
 import difflib
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
-
-from optgrad.transforms.leaves import Tree, trainable
+from optgrad.transforms.leaves import Tree, global_norm
 
 Probes: TypeAlias = Mapping[str, Callable[..., Any]]
 
@@ -26,23 +22,14 @@ _OFFERED = {
 _MEANINGS = {alias: name for name, aliases in _OFFERED.items() for alias in (name, *aliases)}
 
 
-def _norm(tree: Tree) -> jax.Array:
-    """The Euclidean norm, in at least float32, and scaled so that no square overflows."""
-    sizes = [abs(leaf) for leaf in jax.tree.leaves(trainable(tree))]
-    largest = functools.reduce(jnp.maximum, (size.max(initial=0) for size in sizes), 0.0)
-    # Compilers divide by multiplying with the reciprocal, which must not underflow either.
-    unit = jnp.clip(largest, 1e-36, 1e36)
-    return unit * jnp.sqrt(sum(jnp.sum((size / unit) ** 2) for size in sizes))
-
-
 def grad_norm(grads: Tree) -> Any:
     """A probe: the Euclidean norm of the whole gradient."""
-    return _norm(grads)
+    return global_norm(grads)
 
 
 def update_norm(updates: Tree) -> Any:
     """A probe: the Euclidean norm of the whole update."""
-    return _norm(updates)
+    return global_norm(updates)
 
 
 def _check_arguments(name: str, probe: Callable[..., Any]) -> None:
