@@ -36,6 +36,21 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.fixture
+def trained(monkeypatch):
+    """The (row, column of the seed, first step) of every run that is trained."""
+    from optgrad.sweeps.execution.trainer import Trainer
+
+    runs, train = [], Trainer.train
+
+    def spy(self, chunk, report, *others):
+        runs.extend((*cell, report.step) for cell in zip(report.rows, report.seeds, strict=True))
+        return train(self, chunk, report, *others)
+
+    monkeypatch.setattr(Trainer, "train", spy)
+    return runs
+
+
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield

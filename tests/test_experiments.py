@@ -99,3 +99,13 @@ def test_trainability(tmp_path, monkeypatch, capsys):
     module = importlib.import_module("experiments.trainability")
     module.main(module.run)
     assert (tmp_path / "trainability.png").stat().st_size > 10_000
+
+
+def test_nanogpt():
+    losses = run("nanogpt")
+    assert max(losses["Muon"], losses["SOAP"]) < losses["AdamW"] < losses["recipe"]
+
+
+def test_width_transfer():
+    drifts = run("width_transfer")
+    assert drifts["μP"] < 2.1 < 3.9 < drifts["standard"]

@@ -15,7 +15,10 @@ from typing import Any, NoReturn
 import optgrad as og
 from optgrad.cli.axes import axis_values, kinds_of
 
-_TASKS = ("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "bowl", "saddle", "rosenbrock")
+_TASKS = (
+    *("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "language_model", "pinn"),
+    *("recurrent", "bowl", "saddle", "rosenbrock"),
+)
 _AS_THEY_ARE = (
     *("rmsprop", "adam", "adamw", "nadam", "amsgrad", "ademamix", "adagrad", "lion", "lamb"),
     *("muon", "soap", "shampoo"),

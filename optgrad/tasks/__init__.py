@@ -3,10 +3,13 @@
 Each function can be passed to `sweep` as it is, and its arguments then serve as axes.
 """
 
+from optgrad.tasks.language import language_model
 from optgrad.tasks.modules import from_equinox, from_linen, from_nnx
-from optgrad.tasks.problems import digits, digits_cnn, mnist1d, moons, polynomial
+from optgrad.tasks.physics import pinn
+from optgrad.tasks.problems import digits, digits_cnn, mnist1d, moons, polynomial, recurrent
 from optgrad.tasks.supervised import supervised
 from optgrad.tasks.surfaces import bowl, rosenbrock, saddle, surface
+from optgrad.tasks.windows import windows
 
 __all__ = [
     "bowl",
@@ -15,11 +18,15 @@ __all__ = [
     "from_equinox",
     "from_linen",
     "from_nnx",
+    "language_model",
     "mnist1d",
     "moons",
+    "pinn",
     "polynomial",
+    "recurrent",
     "rosenbrock",
     "saddle",
     "supervised",
     "surface",
+    "windows",
 ]

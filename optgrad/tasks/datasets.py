@@ -71,3 +71,13 @@ def cubic(examples: int, noise: float, degree: int) -> Splits:
     y = np.polynomial.legendre.legval(x, [0, 1, 0, -1]) + noise * rng.standard_normal(len(x))
     features = np.polynomial.legendre.legvander(x, degree)[:, 1:]
     return _splits(features, y, examples, examples + 1000)
+
+
+@functools.cache
+def adding(length: int) -> Splits:
+    """Pairs of a value and a mark, and the sum of the two marked values: 4,000/500/500."""
+    rng, examples = np.random.default_rng(0), 5000
+    values, marks = rng.uniform(size=(examples, length)), np.zeros((examples, length))
+    for half in np.array_split(np.arange(length), 2):
+        marks[np.arange(examples), rng.choice(half, examples)] = 1
+    return _splits(np.stack([values, marks], axis=-1), (values * marks).sum(axis=1), 4000, 4500)

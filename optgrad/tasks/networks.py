@@ -41,7 +41,8 @@ def dense(layer: Tree, x: jax.Array) -> jax.Array:
     return x @ layer["w"] + layer["b"]
 
 
-def _dropout(rate: Any) -> Callable[[jax.Array, Any, int], jax.Array]:
+def dropping(rate: Any) -> Callable[[jax.Array, Any, int], jax.Array]:
+    """Dropout, as a function of (x, the step's key or None, the layer's number)."""
     is_known = rate is not None and is_concrete(rate)
     if is_known and not np.all((np.asarray(rate) >= 0) & (np.asarray(rate) < 1)):
         raise ValueError(f"dropout={rate} is out of range: it must be in [0, 1).")
@@ -62,7 +63,7 @@ def mlp(
     dropout: float | None = None,
 ) -> Network:
     """Dense layers of the given sizes, with dropout after each hidden one."""
-    drop, sizes = _dropout(dropout), [whole_number("width", size) for size in sizes]
+    drop, sizes = dropping(dropout), [whole_number("width", size) for size in sizes]
 
     def apply(params: Tree, x: jax.Array, key: Any) -> jax.Array:
         for number, layer in enumerate(params[:-1]):
@@ -70,6 +71,29 @@ def mlp(
         return dense(params[-1], x)
 
     return Network(layers(list(itertools.pairwise(sizes)), initializer), apply)
+
+
+def gru(inputs: int, width: int) -> Network:
+    """A gated recurrent layer over (batch, time, inputs), and one output from its last state."""
+    width = whole_number("width", width)
+    shapes = [(inputs, 3 * width), (width, 3 * width), (width, 1)]
+    initializer = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+
+    def apply(params: Tree, x: jax.Array, key: Any) -> jax.Array:
+        of_input, of_state, head = params
+
+        def cell(state: jax.Array, driven: jax.Array) -> tuple[jax.Array, None]:
+            (reset, keep, new), (own_reset, own_keep, own_new) = (
+                jnp.split(each, 3, axis=-1) for each in (driven, dense(of_state, state))
+            )
+            reset, keep = jax.nn.sigmoid(reset + own_reset), jax.nn.sigmoid(keep + own_keep)
+            return keep * state + (1 - keep) * jnp.tanh(new + reset * own_new), None
+
+        driven = dense(of_input, x.swapaxes(0, 1))
+        last, _ = jax.lax.scan(cell, jnp.zeros((len(x), width), driven.dtype), driven)
+        return dense(head, last)
+
+    return Network(layers(shapes, initializer), apply)
 
 
 def cnn(
@@ -80,7 +104,7 @@ def cnn(
     dropout: float | None = None,
 ) -> Network:
     """ReLU convolutions with stride 2 and padding 1, then a dense layer to 10 classes."""
-    drop, rank, channels = _dropout(dropout), len(image), whole_number("channels", channels)
+    drop, rank, channels = dropping(dropout), len(image), whole_number("channels", channels)
     shapes, sides = [], np.array(image)
     for number, kernel in enumerate(kernels):
         shapes.append((*[kernel] * rank, channels if number else 1, channels))

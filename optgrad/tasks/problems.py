@@ -89,3 +89,13 @@ def polynomial(
     degree, examples = whole_number("degree", degree), whole_number("examples", examples)
     network = networks.mlp([degree, 1], initializer=jax.nn.initializers.zeros)
     return _task(network, datasets.cubic(examples, float(noise), degree), batch_size)
+
+
+def recurrent(width: int = 16, length: int = 20, batch_size: int | None = 32) -> Task:
+    """A GRU on the adding problem of Hochreiter and Schmidhuber (1997).
+
+    It reads `length` numbers from 0 to 1, of which one in each half is marked, and gives the sum of
+    those two. The loss is the squared error, which is 1/6 for a model that remembers nothing.
+    """
+    splits = datasets.adding(whole_number("length", length, 2))
+    return _task(networks.gru(2, width), splits, batch_size)

@@ -9,7 +9,7 @@ import pytest
 
 import optgrad as og
 from optgrad.compiler import Target, rewriter
-from optgrad.sweeps.execution import engine, pacing, trainer
+from optgrad.sweeps.execution import engine, keeping, pacing, trainer
 from optgrad.sweeps.planning import hardware
 from tests import plain
 from tests.sweeps.generated import OPTIMIZERS, pick, task_function
@@ -62,7 +62,7 @@ def test_a_random_sweep_equals_a_plain_loop(case, monkeypatch, tmp_path):
     if rng.random() < 0.25:
         monkeypatch.setattr(Target, "is_cpu", False)
     if rng.random() < 0.2:
-        monkeypatch.setattr(engine, "_KEPT_BYTES", 0)
+        monkeypatch.setattr(keeping, "_KEPT_BYTES", 0)
     if rng.random() < 0.6:
         monkeypatch.setattr(rewriter, "_BRIEF_SECONDS", 0)
     options["rewrites"] = rng.random() < 0.9

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from optgrad.sweeps.analysis import ranking
 from optgrad.sweeps.analysis.ranking import Best
 from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.records.report import NEVER
 from optgrad.sweeps.spec.configs import UNUSED
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class Conclusions:
     def data(self) -> xr.Dataset:
         """The metrics over (axes…, seed, step), and probes over (axes…, seed, update).
 
-        Each run also has `diverged`, `diverged_at` (NaN if it did not), `pruned` and `finished`.
+        Each run also has `diverged`, `diverged_at` (NaN if it did not), `pruned` and `finished`,
+        and with `patience`, `stopped_at`. A probe that gives arrays has further dimensions.
         A random space has a `trial` dimension in place of its axes. xarray's reductions skip NaN,
         so write `.mean("seed", skipna=False)` to keep a diverged seed from dropping out.
 
@@ -59,12 +61,40 @@ class Conclusions:
 
         return tables.dataset(self._records).assign_attrs(self.environment)
 
+    @functools.cached_property
+    def cost(self) -> xr.Dataset:
+        """What the runs took, over the same axes as `data`.
+
+        `seconds` is each run's training time up to each step: its share of the time of one worker,
+        without compiling or evaluating. `examples` counts those trained on up to each step, and
+        `state_bytes` is the size of the optimizer's state.
+        """
+        from optgrad.sweeps.analysis import tables
+
+        return tables.cost(self._records)
+
     def _metric(self, metric: str | None, maximize: bool | None = None) -> tuple[str, int]:
         return ranking.choose_metric(self._records.metrics, metric, maximize)
 
     def _scores(self, metric: str | None = None, maximize: bool | None = None) -> Any:
         name, sign = self._metric(metric, maximize)
         return sign * self._records.final(name)
+
+    def _judged(
+        self, metric: str | None, maximize: bool | None, at: str
+    ) -> tuple[Records, str, int]:
+        """The records with each run's final values from `at`, and the metric and its sign."""
+        if at == "last":
+            return self._records, *self._metric(metric, maximize)
+        if at != "best":
+            raise ValueError(f"at={at!r} is neither 'last' nor 'best'.")
+        name, sign = self._metric(metric or self._records.outline.monitor, maximize)
+        if name.startswith("test_"):
+            raise ValueError(
+                f"at='best' by {name!r} would choose on the test split. Rank by a validation "
+                "metric, and read the test's from the result's metrics."
+            )
+        return self._records.at_best(name, sign), name, sign
 
     def _rows(self, fixed: Mapping[str, Any], *taking: str) -> NDArray[np.intp]:
         """The rows that have the fixed values, and take the named axes."""
@@ -78,29 +108,41 @@ class Conclusions:
         return rows
 
     def best(
-        self, metric: str | None = None, *, maximize: bool | None = None, **fixed: Any
+        self,
+        metric: str | None = None,
+        *,
+        maximize: bool | None = None,
+        at: str = "last",
+        **fixed: Any,
     ) -> Best:
         """The configuration with the best final mean over seeds.
 
         One with a diverged seed never wins. If there is no other, this raises a ValueError.
+
+        With `at="best"`, each run counts with its best evaluation, even if it diverged later, and
+        its other metrics are read at that step. `metric` then defaults to the sweep's `monitor`.
         """
-        name, rows = self._metric(metric, maximize)[0], self._rows(fixed)
-        row = ranking.best_row(self._records, self._scores(metric, maximize), rows, name)
-        return ranking.describe_best(self._records, row, name, rows)
+        (records, name, sign), rows = self._judged(metric, maximize, at), self._rows(fixed)
+        row = ranking.best_row(records, sign * records.final(name), rows, name)
+        return ranking.describe_best(records, row, name, rows)
 
     def best_per(
-        self, axis: str, metric: str | None = None, *, maximize: bool | None = None, **fixed: Any
+        self,
+        axis: str,
+        metric: str | None = None,
+        *,
+        maximize: bool | None = None,
+        at: str = "last",
+        **fixed: Any,
     ) -> dict[Any, Best | None]:
         """The best configuration for each value of an axis, or None where none can be ranked."""
-        name, scores = self._metric(metric, maximize)[0], self._scores(metric, maximize)
-        rows = self._rows(fixed, axis)
-        codes = self._records.configs.codes[axis]
+        (records, name, sign), rows = self._judged(metric, maximize, at), self._rows(fixed, axis)
+        codes = records.configs.codes[axis]
 
         def describe(row: int) -> Best:
-            rivals = rows[codes[rows] == codes[row]]
-            return ranking.describe_best(self._records, row, name, rivals)
+            return ranking.describe_best(records, row, name, rows[codes[rows] == codes[row]])
 
-        winners = ranking.winners(self._records, scores, rows, axis)
+        winners = ranking.winners(records, sign * records.final(name), rows, axis)
         return {label: None if row is None else describe(row) for label, row in winners.items()}
 
     def budget(
@@ -150,14 +192,16 @@ class Conclusions:
 
         return comparison.steps_to(self._records, target, *self._metric(metric, maximize))
 
-    def summary(self, metric: str | None = None, *, maximize: bool | None = None) -> pd.DataFrame:
+    def summary(
+        self, metric: str | None = None, *, maximize: bool | None = None, at: str = "last"
+    ) -> pd.DataFrame:
         """A row for each configuration, the best first, with its final means over seeds.
 
         `diverged` counts the seeds that did. One such seed makes the means NaN.
         """
         from optgrad.sweeps.analysis import tables
 
-        return tables.summary(self._records, *self._metric(metric, maximize))
+        return tables.summary(*self._judged(metric, maximize, at))
 
     def to_dataframe(self) -> pd.DataFrame:
         """A tidy table, with a row for each configuration, seed and recorded step."""
@@ -175,6 +219,7 @@ class Conclusions:
         records = self._records
         counts = {
             "diverged": records.diverged.sum(),
+            "stopped early": (records.stopped_at != NEVER).sum(),
             "pruned": records.pruned.sum() * records.seeds,
             "unfinished": (
                 ~records.finished[~records.pruned & ~records.diverged.any(axis=1)]

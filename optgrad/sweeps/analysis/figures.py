@@ -48,13 +48,15 @@ class Figures(Conclusions):
         *,
         by: str | None = None,
         top: int = 5,
+        against: str = "steps",
         ax: Axes | None = None,
         **fixed: Any,
     ) -> Axes:
         """A metric or probe over training: the mean over seeds, within their range.
 
         It shows the best configuration for each value of the axis `by`, which defaults to the
-        optimizer. Without either, it shows the `top` best.
+        optimizer. Without either, it shows the `top` best. It is drawn `against` "steps",
+        "examples", or "seconds" of training. A probe that gives arrays has a line for each entry.
         """
         from optgrad.sweeps.analysis import plots
 
@@ -62,8 +64,9 @@ class Figures(Conclusions):
         name = ranking.metric_name([*records.metrics, *records.probes], metric)
         rows = self._rows(fixed, *filter(None, [by]))
         shown = plots.curves_to_show(records, self._scores(), rows, by, whole_number("top", top))
+        plots.check_horizontal(records, against)
         ax = ax or plots.new_axes()
-        plots.curves(records, name, ranking.direction(name) or 1, shown, by, ax)
+        plots.curves(records, name, ranking.direction(name) or 1, shown, by, against, ax)
         return ax
 
     def plot_sensitivity(

@@ -209,27 +209,59 @@ def _value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign:
         )
 
 
+def check_horizontal(records: Records, against: str) -> None:
+    if against not in ("steps", "examples", "seconds"):
+        raise ValueError(f"against={against!r} is not one of 'steps', 'examples', 'seconds'.")
+    if against != "steps" and not records.outline.state_bytes:
+        raise ValueError(f"A store of format version 1 has no record of {against}.")
+    if against == "examples" and not records.examples(0, records.lengths[:1]):
+        raise ValueError("This task has no examples to count. Draw against steps or seconds.")
+
+
+def _horizontal(records: Records, row: int, steps: NDArray[np.int64], against: str) -> Any:
+    """Where a configuration's steps lie. Its time is that of the mean seed that got so far."""
+    if against != "seconds":
+        return steps if against == "steps" else records.examples(row, steps)
+    is_timed = ~np.isnan(records.seconds[row]) & (records.steps <= records.ends[row, :, None])
+    is_known = is_timed.any(axis=0)
+    seconds = records.seconds[row][:, is_known].mean(axis=0, where=is_timed[:, is_known])
+    return np.interp(steps, [0, *records.steps[is_known]], [0, *seconds])
+
+
 def curves(
-    records: Records, name: str, sign: int, shown: dict[str, int], by: str | None, ax: Axes
+    records: Records,
+    name: str,
+    sign: int,
+    shown: dict[str, int],
+    by: str | None,
+    against: str,
+    ax: Axes,
 ) -> None:
     is_probe = name in records.probes
     values = (records.probes if is_probe else records.metrics)[name]
-    steps = np.arange(values.shape[-1]) if is_probe else records.steps
+    # A number is an array of one entry.
+    values = values.reshape(*values.shape[:3], -1)
+    steps = records.updates if is_probe else records.steps
     is_ordered = by is not None and records.configs.axes[by].is_ordered
     colours = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(shown))) if is_ordered else None
     lines = {}
     for number, (label, row) in enumerate(shown.items()):
         # Runs of different lengths are not all evaluated at the same steps.
-        kept = (steps <= records.lengths[row]) & ~np.isnan(values[row]).all(axis=0)
+        kept = (steps <= records.ends[row].max()) & ~np.isnan(values[row]).all(axis=(0, 2))
         note = " (diverged)" if records.diverged[row].any() else ""
-        colour = None if colours is None else colours[number]
-        lines[_text(label) + note] = _band(ax, steps[kept], values[row][:, kept], colour)
+        colour, x = (
+            None if colours is None else colours[number],
+            _horizontal(records, row, steps[kept], against),
+        )
+        for entry in np.moveaxis(values[row][:, kept], 2, 0):
+            line = lines[_text(label) + note] = _band(ax, x, entry, colour)
+            colour = line.get_color()
     drawn = values[list(shown.values())]
-    start = np.fmax.reduce(drawn[..., 0], axis=None)
+    start = np.fmax.reduce(drawn[:, :, 0], axis=None)
     has_ceiling = name.endswith("_loss") and steps[0] == 0 and start > 0
     _value_axis(ax, name, drawn, 10 * start if has_ceiling else np.inf, sign)
-    ax.set_xlabel("update" if is_probe else "step")
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    ax.set_xlabel(against if against != "steps" else "update" if is_probe else "step")
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=against != "seconds", steps=[1, 2, 5, 10]))
     _legend(ax, lines, by)
 
 

@@ -24,7 +24,7 @@ class Best:
     Attributes:
         hyperparams: Its value on each axis that it takes.
         metric: What was ranked by.
-        value: The metric's mean over seeds, after the last update.
+        value: The metric's mean over seeds, after the last update or at each run's best.
         spread: The metric's standard deviation over seeds. NaN with one seed.
         metrics: The mean of every metric, the test split's included.
         on_edge: The axes on which it has the lowest or highest value of those it was chosen from,
@@ -185,7 +185,7 @@ def _surroundings(
 
 def describe_best(records: Records, row: int, metric: str, rivals: NDArray[np.intp]) -> Best:
     """What there is to say about a row that won among `rivals`, which include it."""
-    finals = {name: values[row, :, -1].astype(float) for name, values in records.metrics.items()}
+    finals = {name: records.final(name)[row] for name in records.metrics}
     with np.errstate(invalid="ignore", over="ignore"):
         means = {name: float(values.mean()) for name, values in finals.items()}
         spread = float(finals[metric].std(ddof=1)) if records.seeds > 1 else math.nan

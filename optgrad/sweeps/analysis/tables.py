@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.analysis.ranking import ranked
 from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.records.report import NEVER
 from optgrad.sweeps.spec.configs import UNUSED, Configs
+from optgrad.sweeps.spec.probes import probe_dims
 
 # A spreadsheet runs a cell that begins with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -118,47 +120,61 @@ def labelled(records: Records, variables: dict[str, tuple[tuple[str, ...], Any]]
 
     def spread(values: NDArray[Any]) -> NDArray[Any]:
         if is_in_order:
-            return values.reshape(*cells.shape, *values.shape[1:]).copy()
+            return values.reshape(cells.shape + values.shape[1:]).copy()
         dense = values[cells]
         dense[cells < 0] = False if values.dtype == bool else np.nan
         return np.asarray(dense)
 
-    inner = {"seed": np.arange(records.seeds), "step": records.steps}
+    inner = {"seed": np.array(records.outline.seeds), "step": records.steps}
     if any("update" in each for each, _ in variables.values()):
-        inner["update"] = np.arange(records.steps[-1])
+        inner["update"] = records.updates
     data = {name: ((*dims, *each), spread(values)) for name, (each, values) in variables.items()}
     return xr.Dataset(data, coords).assign_coords(inner)
 
 
 def _marks(records: Records) -> dict[str, NDArray[Any]]:
+    stopped_at = np.where(records.stopped_at == NEVER, np.nan, records.stopped_at)
     return {
         "diverged": records.diverged,
         "diverged_at": np.where(records.diverged, records.diverged_at, np.nan),
         "pruned": np.broadcast_to(records.pruned[:, None], records.reached.shape),
         "finished": records.finished,
-    }
+    } | ({"stopped_at": stopped_at} if records.outline.patience else {})
 
 
 def dataset(records: Records) -> xr.Dataset:
     """Every metric, probe and mark."""
-    kinds = {
-        ("seed", "step"): records.metrics,
-        ("seed", "update"): records.probes,
-        ("seed",): _marks(records),
+    variables: dict[str, Any] = {k: (("seed", "step"), v) for k, v in records.metrics.items()}
+    for name, values in records.probes.items():
+        variables[name] = ("seed", "update", *probe_dims(name, values.shape[3:])), values
+    return labelled(records, variables | {k: (("seed",), v) for k, v in _marks(records).items()})
+
+
+def cost(records: Records) -> xr.Dataset:
+    """Each run's seconds, and each configuration's examples and bytes of state."""
+    rows = range(records.configs.size)
+    state_bytes = records.outline.state_bytes or [np.nan] * len(rows)
+    # A run that has diverged takes no more time.
+    seconds = np.where(
+        records.diverged[..., None], np.fmax.accumulate(records.seconds, 2), records.seconds
+    )
+    variables = {
+        "seconds": (("seed", "step"), seconds),
+        "examples": (("step",), np.array([records.examples(row, records.steps) for row in rows])),
+        "state_bytes": ((), np.array(state_bytes, float)),
     }
-    return labelled(records, {k: (d, v) for d, named in kinds.items() for k, v in named.items()})
+    return labelled(records, variables)
 
 
 def tidy(records: Records) -> pd.DataFrame:
     """A row for each configuration, seed and recorded step."""
-    shape = records.configs.size, records.seeds, len(records.steps)
-    within = np.broadcast_to((records.steps <= records.lengths[:, None])[:, None], shape)
+    within = records.steps <= records.ends[..., None]
     # A healthy run with no value at a step that it passed was stored before that step was added.
     has_passed = (records.steps <= records.reached[..., None]) & ~records.diverged[..., None]
     within = within & ~(has_passed & np.isnan(records.metrics["train_loss"]))
     rows, seeds, slots = np.nonzero(within)
     columns = _columns(records.configs, rows)
-    columns |= {"seed": seeds, "step": records.steps[slots]}
+    columns |= {"seed": np.array(records.outline.seeds)[seeds], "step": records.steps[slots]}
     columns |= {name: values[within] for name, values in records.metrics.items()}
     return pd.DataFrame(columns | {k: v[rows, seeds] for k, v in _marks(records).items()})
 

@@ -1,10 +1,11 @@
 """A group's compiled programs, with its data, on one device."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Any
+from concurrent.futures import Executor, Future
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,22 @@ def _all_finite(numpy: Any, grids: Any, whole: tuple[int, ...], leaves: list[Any
 _all_finite_on_device = jax.jit(functools.partial(_all_finite, jnp), static_argnums=(0, 1))
 
 
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A program that may still be compiling. A call takes a chunk, and what follows the numbers."""
+
+    compiling: Future[Any]
+    consts: Any
+    numbers: Callable[[NDArray[np.intp]], Any]
+
+    def ready(self) -> Self:
+        self.compiling.result()
+        return self
+
+    def __call__(self, chunk: chunks.Chunk, *values: Any) -> Any:
+        return self.compiling.result()(self.consts, self.numbers(chunk.members), *values)
+
+
 class CompiledGroup:
     """The programs for chunks of one width. Any number of threads may call them at once.
 
@@ -37,9 +54,8 @@ class CompiledGroup:
 
     Attributes:
         advance: By batch size, `programs.advance`.
-        start: `programs.start`.
-        evaluate: By split, `programs.evaluate`. Each of these takes a chunk, and then its
-            program's arguments after the numbers.
+        start: `programs.start`; for a branch, `programs.start_optimizer` or None.
+        evaluate: By split, `programs.evaluate`.
     """
 
     @collector_paused()
@@ -61,7 +77,7 @@ class CompiledGroup:
         self.start = self._compile_start()
         self.evaluate = {split: self._compile_evaluate(split) for split in group.run.evaluations}
 
-    def _compile_advance(self, batch_size: int | None) -> Callable[..., Any]:
+    def _compile_advance(self, batch_size: int | None) -> Program:
         run, layout, pace = self.group.run, self.layout, self.pace
         step = run.steps[batch_size]
         carry = layout.shapes(run.init_optimizer.outputs, run.varies)
@@ -75,14 +91,19 @@ class CompiledGroup:
             calls=self.group.steps if step is run.step else 1,
         )
 
-    def _compile_start(self) -> Callable[..., Any]:
+    def _compile_start(self) -> Program | None:
         run, seeds = self.group.run, _indices(*self.layout.lead(BY_SEED))
+        if self.group.settings.fresh_state:
+            model = self.layout.shapes(run.init_model.outputs, run.varies.model)
+            return self._compile(programs.start_optimizer, [run.init_optimizer], (model,))
+        if self.group.origin:
+            return None
         functions = [run.init_model, run.init_optimizer]
         # The runs of one seed share their first weights.
         calls = 1 / self.layout.width.configs
         return self._compile(programs.start, functions, (seeds,), calls=calls)
 
-    def _compile_evaluate(self, split: str) -> Callable[..., Any]:
+    def _compile_evaluate(self, split: str) -> Program:
         run, pauses = self.group.run, self.pace.pauses
         evaluation, total = run.evaluations[split], pauses * self.layout.width.runs
         # The models are taken in equal shares, since a remainder would be compiled separately.
@@ -104,7 +125,7 @@ class CompiledGroup:
         arguments: tuple[Any, ...],
         static: tuple[Any, ...] = (),
         calls: float = 1,
-    ) -> Callable[..., Any]:
+    ) -> Program:
         """Start compiling a program, whose first function each run will call so many times."""
         consts = jax.device_put([list(each.closed.consts) for each in traced], self.device)
         configs = self.layout.width.configs
@@ -115,7 +136,7 @@ class CompiledGroup:
                 for each in traced
             ]
 
-        runs = len(self.group.rows) * self.group.settings.seeds
+        runs = len(self.group.rows) * len(self.group.settings.seeds)
         future = programs.compile_program(
             program,
             static,
@@ -127,7 +148,7 @@ class CompiledGroup:
             self.hardware.seconds(traced[0], runs * calls),
             self._pool,
         )
-        return lambda chunk, *values: future.result()(consts, numbers(chunk.members), *values)
+        return Program(future, consts, numbers)
 
     def are_finite(self, models: list[jax.Array]) -> Any:
         """For each pause and run, whether all of the parameters are finite."""

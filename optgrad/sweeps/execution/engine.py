@@ -24,8 +24,8 @@ from optgrad.compiler import digest, size_of
 from optgrad.sweeps.execution.blas import blas_threads_shared_out
 from optgrad.sweeps.execution.chunks import Chunk
 from optgrad.sweeps.execution.compiled_group import CompiledGroup
+from optgrad.sweeps.execution.opening import opening_report
 from optgrad.sweeps.execution.pacing import Pace, pace
-from optgrad.sweeps.execution.recording import opening_report
 from optgrad.sweeps.execution.trainer import Trainer
 from optgrad.sweeps.execution.workers import Workers
 from optgrad.sweeps.planning.group import Group
@@ -33,10 +33,9 @@ from optgrad.sweeps.planning.hardware import Width
 from optgrad.sweeps.planning.interrupts import Interrupts
 from optgrad.sweeps.planning.plan import Plan
 from optgrad.sweeps.planning.task_cache import HELD_BYTES
-from optgrad.sweeps.records.memory import Records, Report
+from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.records.report import Kind, Report
 
-# States are kept in memory up to this total. Past it, a run is trained again when it is needed.
-_KEPT_BYTES = 2**28
 # A run's state is saved this often, and a second later for each so many bytes that are in flight,
 # which holds the cost to a few percent on an ordinary disk.
 _SNAPSHOT_SECONDS, _SNAPSHOT_BYTES_PER_SECOND = 3.0, 5e6
@@ -60,30 +59,19 @@ class Round:
     Attributes:
         wanted: Which runs to train, by configuration and seed.
         stop: Which of each group's `stops` to train up to.
-        keeps_state: Whether the final reports carry the state, or at the very end the model.
+        kinds: The checkpoints that the round's final reports carry.
     """
 
     wanted: NDArray[np.bool_]
     stop: int
-    keeps_state: bool
-
-
-def state_fits(plan: Plan, rows: NDArray[np.bool_], is_last: bool) -> bool:
-    """Whether there is room to keep the states, or after the last round the models, of the rows."""
-
-    def size(group: Group) -> int:
-        return size_of(group.run.init_model.outputs) if is_last else group.run.state_bytes
-
-    total = sum(size(group) * int(rows[group.rows].sum()) for group in plan.groups)
-    return total * plan.settings.seeds <= _KEPT_BYTES
+    kinds: frozenset[Kind]
 
 
 def _rectangles(
     group: Group, wanted: NDArray[np.bool_], records: Records
 ) -> Iterator[tuple[Chunk, int]]:
     """Cut the group's wanted runs into sets of seeds by members, with the step that each is at."""
-    starts = np.where(records.has_state[group.rows], records.reached[group.rows], 0)
-    starts[starts == group.steps] = 0
+    starts = np.where(records.has_state[group.rows], records.reached[group.rows], group.start.step)
     patterns = collections.defaultdict(list)
     for member, pattern in enumerate(np.where(wanted[group.rows], starts, -1).tolist()):
         patterns[tuple(pattern)].append(member)
@@ -183,46 +171,46 @@ class Engine:
         for runs, start in rectangles:
             width = self._width(group, runs, until - start)
             kind = width, pace(group, width, hardware, start)
-            for seeds, members in itertools.product(
-                *(
-                    np.split(axis, range(size, len(axis), size))
-                    for axis, size in zip(runs, width, strict=True)
-                )
-            ):
+            of_seeds, of_members = (
+                np.split(axis, range(size, len(axis), size))
+                for axis, size in zip(runs, width, strict=True)
+            )
+            # A configuration's seeds end close together, so a store soon knows whether it wins.
+            for members, seeds in itertools.product(of_members, of_seeds):
                 chunk, device = Chunk(seeds, members), next(devices)
                 if (*kind, device) not in trainers:
                     data = self._data(group, device)
                     compiled = CompiledGroup(group, *kind, hardware, device, data, self._pool)
                     trainers[*kind, device] = Trainer(compiled)
-                report = opening_report(group, chunk, self.records, start > 0)
+                report = opening_report(group, chunk, self.records, start > group.start.step)
                 yield functools.partial(
-                    self._work, trainers[*kind, device], chunk, report, until, job.keeps_state
+                    self._work, trainers[*kind, device], chunk, report, until, job.kinds
                 )
 
     def _work(
-        self, trainer: Trainer, chunk: Chunk, report: Report, until: int, keeps_state: bool
+        self, trainer: Trainer, chunk: Chunk, report: Report, until: int, kinds: frozenset[Kind]
     ) -> None:
         group, runs = trainer.group, len(report.rows)
-        in_flight = group.run.state_bytes + sum(
-            values[0].nbytes for values in (*report.metrics.values(), *report.probes.values())
-        )
+        keeps_best = Kind.BEST in kinds and len(report.recorded) > 1
+        in_flight = group.run.state_bytes + keeps_best * group.run.model_bytes
+        in_flight += sum(x[0].nbytes for x in (*report.metrics.values(), *report.probes.values()))
         interval = (
             _SNAPSHOT_SECONDS
             + in_flight * runs * self.plan.hardware.workers / _SNAPSHOT_BYTES_PER_SECOND
         )
         done, due = report.step, time.monotonic() + interval
         with self._turns[trainer.compiled.device], self.plan.jax_settings():
-            for progress in trainer.train(chunk, report, until):
+            for progress in trainer.train(chunk, report, until, keeps_best):
                 self._progress.put((report.step - done) * runs)
                 done, is_stopping = report.step, self._stop.is_set()
                 if done == until:
-                    export = trainer.export_model if until == group.steps else trainer.export_state
-                    report.state = export(chunk, progress) if keeps_state else []
+                    report.checkpoints = trainer.checkpoints(progress, kinds)
                     self._reports.put(report)
                     return
                 if self.takes_snapshots and done and (is_stopping or time.monotonic() > due):
                     snapshot = report.take(np.arange(runs))
-                    snapshot.state = trainer.export_state(chunk, progress)
+                    snapshot.checkpoints = trainer.checkpoints(progress, list(Kind))
+                    snapshot.is_snapshot = True
                     self._reports.put(snapshot)
                     due = time.monotonic() + interval
                 if is_stopping:

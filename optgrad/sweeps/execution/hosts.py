@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.sweeps.planning.plan import Plan
-from optgrad.sweeps.records.memory import Report
+from optgrad.sweeps.records.report import Report
 from optgrad.sweeps.records.serialization import read_reports, write_reports
 
 _EXCHANGE_SECONDS = 1.0

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optgrad.compiler import size_of
 from optgrad.sweeps.planning.group import Group
 from optgrad.sweeps.planning.hardware import Hardware, Width
 
@@ -28,11 +27,13 @@ class Pace(NamedTuple):
         steps: The most that it takes.
         pauses: How many times on the way it keeps the models to evaluate.
         stride: It pauses and stops only after multiples of this many steps.
+        probe_every: It records the probes at multiples of this many.
     """
 
     steps: int
     pauses: int
     stride: int
+    probe_every: int
 
 
 def _stride(group: Group, start: int, most: int) -> int:
@@ -48,11 +49,15 @@ def _stride(group: Group, start: int, most: int) -> int:
 def pace(group: Group, width: Width, hardware: Hardware, start: int = 0) -> Pace:
     """The pace for chunks that begin at step `start`."""
     run, every = group.run, group.settings.eval_every or group.steps
-    step_seconds = hardware.seconds(run.step, width.runs)
+    probe_every = group.settings.probe_every
+    step_seconds = hardware.seconds(run.step, width.runs / probe_every)
+    if run.unprobed:
+        step_seconds += hardware.seconds(run.unprobed, width.runs)
+    probed = width.runs * max(map(math.prod, run.probes.values()), default=0)
     steps = min(
         int(_CALL_SECONDS / step_seconds),
         _MAX_ORDER // (width.seeds * (group.data.batch_size or 1)),
-        _MAX_PROBED // width.runs if run.probes else _MAX_CALL_STEPS,
+        _MAX_PROBED * probe_every // max(probed, 1),
         _MAX_CALL_STEPS,
     )
     between_pauses = every * step_seconds + sum(
@@ -60,13 +65,11 @@ def pace(group: Group, width: Width, hardware: Hardware, start: int = 0) -> Pace
     )
     pauses = min(
         _GATHERED_SECONDS / between_pauses,
-        _PAUSED_SHARE
-        * hardware.chunk_bytes
-        / (width.runs * max(size_of(run.init_model.outputs), 1)),
+        _PAUSED_SHARE * hardware.chunk_bytes / (width.runs * max(run.model_bytes, 1)),
         steps / every,
         group.steps / every,
     )
     steps = max(steps, 1)
     stride = 1 if hardware.is_cpu else _stride(group, start, steps)
     # A power of 2 is easy to divide up, and lets similar sweeps share their programs.
-    return Pace(steps - steps % stride, 2 ** int(math.log2(max(pauses, 1))), stride)
+    return Pace(steps - steps % stride, 2 ** int(math.log2(max(pauses, 1))), stride, probe_every)

@@ -41,6 +41,16 @@ def start(layout: Layout, traced: Functions, consts: Any, numbers: Any, seeds: A
     return layout.spread(one_run, (number_tags(numbers), BY_SEED), layout.varies)(numbers, seeds)
 
 
+def start_optimizer(
+    layout: Layout, traced: Functions, consts: Any, numbers: Any, model: Any
+) -> Any:
+    """A carry with a new state for a given model. `traced` is `init_optimizer`."""
+    inputs = number_tags(numbers[0]), layout.varies.model
+    return layout.spread(layout.function(traced[0], consts[0]), inputs, layout.varies)(
+        *numbers, model
+    )
+
+
 def _loop(stride: int, start: Any, end: Any, body: Callable[[Any, Any], Any], first: Any) -> Any:
     """`lax.fori_loop`, between multiples of `stride`, in stretches whose length XLA knows."""
     if stride == 1:
@@ -73,7 +83,7 @@ def advance(
     pause, or None if that is just the carry's.
     """
     step, *eval_model = map(layout.function, traced, consts)
-    whole = layout.storage.converted(data) if order is None else None
+    whole, every = layout.storage.converted(data) if order is None else None, pace.probe_every
 
     def one_run(numbers: Any, carry: Carry, seed: Any, examples: Any, t: Any) -> Any:
         batch = whole
@@ -96,7 +106,9 @@ def advance(
             )
         carry, logs = loop_state
         carry, probed = chunk(numbers, carry, seeds, examples, start + i)
-        return carry, jax.tree.map(lambda log, x: log.at[i].set(x), logs, probed)
+        # A step between probes writes where the next probe will.
+        slot = i if every == 1 else (start + i - 1) // every - (start - 1) // every
+        return carry, jax.tree.map(lambda log, x: log.at[slot].set(x), logs, probed)
 
     def model_to_evaluate(carry: Carry) -> Any:
         if not eval_model:
@@ -104,7 +116,8 @@ def advance(
         return layout.spread(eval_model[0], (layout.varies,), layout.varies.model)(carry)
 
     _, probes = traced[0].outputs
-    logs = jax.tree.map(lambda x: jnp.zeros((pace.steps, *layout.lead()), x.dtype), probes)
+    probes = layout.shapes(probes, dict.fromkeys(probes, BY_RUN))
+    logs = jax.tree.map(lambda x: jnp.zeros((pace.steps // every + 1, *x.shape), x.dtype), probes)
     if pace.pauses == 1:
         carry, logs = _loop(pace.stride, jnp.int32(0), ends[0], body, (carry, logs))
         return carry, logs, model_to_evaluate(carry) if eval_model else None

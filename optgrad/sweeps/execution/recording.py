@@ -1,65 +1,105 @@
-"""Write what a chunk's programs return into its report, and mark the runs that have diverged."""
+"""Write what a chunk's programs return into its report, and mark the runs that end early."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.sweeps.analysis.ranking import choose_metric
 from optgrad.sweeps.execution import chunks
 from optgrad.sweeps.execution.chunks import Chunk
-from optgrad.sweeps.execution.layout import Layout
-from optgrad.sweeps.planning.group import Group
+from optgrad.sweeps.execution.compiled_group import CompiledGroup
+from optgrad.sweeps.execution.keeper import NONE, Keeper
 from optgrad.sweeps.planning.run import BY_RUN, Carry
-from optgrad.sweeps.records.memory import HEALTHY, Records, Report
+from optgrad.sweeps.records.report import HEALTHY, NEVER, Kind, Report
 
 
-def opening_report(group: Group, chunk: Chunk, records: Records, is_resumed: bool) -> Report:
-    """The report that a chunk starts from: a blank one, or how far its runs have got."""
-    rows = np.tile(group.rows[chunk.members], len(chunk.seeds))
-    seeds = np.repeat(chunk.seeds, len(chunk.members))
-    slots = np.searchsorted(records.steps, group.recorded)
-    return Report(
-        rows,
-        seeds,
-        int(records.reached[rows[0], seeds[0]]) if is_resumed else 0,
-        group.recorded,
-        {name: records.metrics[name][rows, seeds][:, slots] for name in group.run.metrics},
-        {name: records.probes[name][rows, seeds, : group.steps] for name in group.run.probes},
-        np.where(is_resumed, records.diverged_at[rows, seeds], HEALTHY),
-        records.state(rows, seeds) if is_resumed else [],
-    )
+class _Lowest:
+    """Each run's lowest score so far, and the step at which it first had it. NaN is no score."""
+
+    def __init__(self, runs: int) -> None:
+        self._score, self._step = np.full(runs, np.inf), np.full(runs, NEVER)
+
+    def steps_after(self, scores: NDArray[Any], steps: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Take in some evaluations, and give each run's best step as it stood after each."""
+        lowest = np.fmin.accumulate(np.column_stack([self._score, scores]), axis=1)
+        improved = np.where(scores < lowest[:, :-1], steps, NEVER)
+        best = np.maximum.accumulate(np.column_stack([self._step, improved]), axis=1)
+        self._score, self._step = lowest[:, -1], best[:, -1]
+        return best[:, 1:]
 
 
-@dataclasses.dataclass
 class Recorder:
-    """Fills in one chunk's report. Whatever a run records after it diverges is NaN."""
+    """Fills in one chunk's report.
 
-    layout: Layout
-    chunk: Chunk
-    report: Report
+    Whatever a run records after it diverges is NaN. After it is stopped, its last values hold.
 
-    def _series(self, values: Any, length: int) -> NDArray[Any]:
-        """The first so many values of a series, whose axis leads, with a row for each run."""
-        series = np.asarray(values).reshape(-1, self.layout.width.runs)[:length]
-        by_run = series.T.reshape(*self.layout.lead(), length)
-        return chunks.per_run(self.layout, self.chunk, by_run, BY_RUN)
+    Attributes:
+        best: Has the model of each run's best evaluation, if that is wanted.
+        stopped: Has the last model of each run that is stopped.
+    """
+
+    def __init__(
+        self, compiled: CompiledGroup, chunk: Chunk, report: Report, keeps_best: bool
+    ) -> None:
+        self.chunk, self.report = chunk, report
+        self._layout, self._group = compiled.layout, compiled.group
+        self._keeps_best = keeps_best
+        self.best = Keeper(compiled, chunk, report.checkpoints.get(Kind.BEST))
+        self.stopped = Keeper(compiled, chunk, report.checkpoints.get(Kind.LAST))
+        self._monitor, self._sign = choose_metric(
+            report.metrics, self._group.settings.monitor, None
+        )
+        self._seconds = np.fmax.reduce(report.seconds, axis=1, initial=0).astype(float)
+        self._lowest, self._lowest_regular = _Lowest(len(report.rows)), _Lowest(len(report.rows))
+        if report.step:
+            past = report.recorded[report.recorded <= report.step]
+            scores = self._sign * report.metrics[self._monitor][:, : len(past)]
+            self._lowest.steps_after(scores, past)
+            self._is_out_of_patience(scores, past)
+
+    def _series(self, values: Any, length: int, rank: int = 0) -> NDArray[Any]:
+        return chunks.series(self._layout, self.chunk, values, length, rank)
 
     def _is_alive(self, steps: NDArray[Any]) -> NDArray[np.bool_]:
-        """For each run and step, whether the run had not yet diverged at that step."""
-        marks = self.report.diverged_at[:, None]
-        return np.asarray((marks == HEALTHY) | (steps < marks))
+        """For each run and step, whether the run had neither diverged nor stopped at that step."""
+        marks = np.maximum(self.report.diverged_at, self.report.stopped_at)[:, None]
+        return np.asarray((marks == NEVER) | (steps < marks))
+
+    def add_seconds(self, seconds: float, start: int, first_slot: int) -> None:
+        """Share out the time of the call that trained from `start` up to the report's step."""
+        report = self.report
+        share = seconds / self._layout.width.runs if report.step > start else 0
+        slots = slice(first_slot, np.searchsorted(report.recorded, report.step) + 1)
+        parts = np.interp(report.recorded[slots], [start, report.step], [0, share])
+        times, is_running = self._seconds[:, None] + parts, report.is_running
+        report.seconds[is_running, slots] = times[is_running]
+        self._seconds += share
 
     def add_divergence(self, carry: Carry) -> None:
         """Mark the runs whose batch loss has stopped being finite."""
-        known = self.report.diverged_at
-        seen = chunks.per_run(self.layout, self.chunk, carry.diverged_at, BY_RUN)
-        self.report.diverged_at = np.where(known == HEALTHY, seen, known)
+        seen = chunks.per_run(self._layout, self.chunk, carry.diverged_at, BY_RUN)
+        self.report.diverged_at = np.where(self.report.is_running, seen, self.report.diverged_at)
 
-    def add_evaluations(self, outputs: dict[str, Any], is_finite: Any, slots: slice) -> None:
-        """Record each split's metrics at the steps in `slots`, and mark those that fail."""
+    def _is_out_of_patience(self, scores: NDArray[Any], steps: NDArray[np.int64]) -> Any:
+        """For each run and step, whether the run has gone too long without a better score."""
+        group, settings = self._group, self._group.settings
+        if not (settings.patience and settings.eval_every):
+            return np.zeros(scores.shape, bool)
+        # The other evaluations depend on what else is in the sweep.
+        is_regular = steps % settings.eval_every == 0
+        best = self._lowest_regular.steps_after(np.where(is_regular, scores, np.nan), steps)
+        waited = steps - np.maximum(best, group.start.state_since)
+        return (
+            (waited >= settings.patience * settings.eval_every) & is_regular & (steps < group.steps)
+        )
+
+    def add_evaluations(
+        self, outputs: dict[str, Any], is_finite: Any, models: list[Any], slots: slice
+    ) -> None:
+        """Record each split's metrics at the steps in `slots`, and mark the runs that end there."""
         report = self.report
-        steps = report.recorded[slots]
+        steps, was_stopped = report.recorded[slots], report.stopped_at != NEVER
         metrics = {
             f"{split}_{name}": self._series(values, len(steps))
             for split, evaluation in outputs.items()
@@ -75,11 +115,34 @@ class Recorder:
         report.diverged_at = np.where(failing.any(axis=1), first_failure, report.diverged_at)
         is_alive &= np.logical_and.accumulate(is_well, axis=1)
         for name, values in metrics.items():
-            report.metrics[name][:, slots] = np.where(is_alive, values, np.nan)
+            own = report.metrics[name][:, slots]
+            np.copyto(own, np.where(is_alive, values, np.nan), where=~was_stopped[:, None])
+        scores = np.where(is_alive, self._sign * metrics[self._monitor], np.nan)
+        if self._group.settings.patience:
+            self._stop(self._is_out_of_patience(scores, steps) & is_alive, models, slots)
+            scores[~self._is_alive(steps - 1)] = np.nan
+        if self._keeps_best:
+            best = self._lowest.steps_after(scores, steps)[:, -1]
+            is_new = best >= steps[0]
+            self.best.keep(models, np.where(is_new, np.searchsorted(steps, best), NONE))
+            report.best_at = np.where(is_new, best, report.best_at)
+
+    def _stop(self, is_due: NDArray[np.bool_], models: list[Any], slots: slice) -> None:
+        """End each run at the first of these evaluations that calls for it."""
+        report, is_ending, pauses = self.report, is_due.any(axis=1), is_due.argmax(axis=1)
+        for run in np.flatnonzero(is_ending):
+            slot = slots.start + pauses[run]
+            # The chunk trains it on, but what happens to it there does not count.
+            report.stopped_at[run], report.diverged_at[run] = report.recorded[slot], HEALTHY
+            for values in (*report.metrics.values(), report.seconds):
+                values[run, slot:] = values[run, slot]
+        self.stopped.keep(models, np.where(is_ending, pauses, NONE))
 
     def add_probes(self, logs: dict[str, Any], start: int, stop: int) -> None:
         """Record the probes of the updates from `start` up to `stop`."""
+        settings = self._group.settings
+        first, last = settings.probed(start), settings.probed(stop)
         for name, log in logs.items():
-            is_alive = self._is_alive(np.arange(start, stop))
-            values = self._series(log, stop - start)
-            self.report.probes[name][:, start:stop] = np.where(is_alive, values, np.nan)
+            table = self.report.probes[name][:, first:last]
+            is_alive = self._is_alive(np.arange(first, last) * settings.probe_every)
+            table[is_alive] = self._series(log, last - first, table.ndim - 2)[is_alive]

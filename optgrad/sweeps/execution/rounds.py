@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.analysis.ranking import choose_metric, ranked
 from optgrad.sweeps.execution import hosts
-from optgrad.sweeps.execution.engine import Engine, Round, state_fits
-from optgrad.sweeps.planning.plan import Plan
+from optgrad.sweeps.execution.engine import Engine, Round
+from optgrad.sweeps.execution.keeping import Keeping
+from optgrad.sweeps.planning.plan import Plan, by_row
 from optgrad.sweeps.records.memory import Records
-from optgrad.sweeps.records.store import Store
 from optgrad.sweeps.spec.halving import Halving
 
 
@@ -31,33 +31,26 @@ def _survivors(
     return kept
 
 
-def train_rounds(
-    plan: Plan, records: Records, engine: Engine, store: Store | None, bar: Any
-) -> None:
+def train_rounds(plan: Plan, records: Records, engine: Engine, keeping: Keeping, bar: Any) -> None:
     """Fill the records, saving to the store and reporting to the progress bar on the way."""
-    prune = plan.settings.prune
-    stops = np.zeros((plan.configs.size, len(plan.groups[0].stops)), int)
-    for group in plan.groups:
-        stops[group.rows] = group.stops
+    prune, stops = plan.settings.prune, np.array(by_row(plan, lambda group: group.stops))
+    starts = np.array(by_row(plan, lambda group: group.start.step))[:, None]
     alive = np.ones(plan.configs.size, bool)
     for stop, until in enumerate(stops.T):
         is_last = stop == stops.shape[1] - 1
         wanted = alive[:, None] & (records.reached < until[:, None])
         own = hosts.own_share(plan, wanted)
-        remaining = until[:, None] - np.where(records.has_state, records.reached, 0)
+        remaining = until[:, None] - np.where(records.has_state, records.reached, starts)
         bar.reset(int(remaining[own].sum()))
         if prune:
             bar.set_description(f"round {stop + 1} of {stops.shape[1]}")
-        job = Round(own, stop, keeps_state=state_fits(plan, alive, is_last))
+        job = Round(own, stop, keeping.begin_round(alive, is_last))
         for reports in hosts.shared(engine.train(job)):
-            for report in reports:
-                records.add(report)
-            if store:
-                store.add(reports)
+            keeping.take_in(reports)
             bar.update(engine.updates_done())
         if prune and not is_last:
             kept = _survivors(records, alive, until, prune)
             records.cut(alive & ~kept, until)
             alive = kept
-            if store:
-                store.save_cuts()
+            if keeping.store:
+                keeping.store.save_cuts()

@@ -9,7 +9,7 @@ import numpy as np
 from optgrad import compiler
 from optgrad.sweeps.planning.group import Group
 from optgrad.sweeps.planning.run import Traced
-from optgrad.sweeps.records.memory import HEALTHY
+from optgrad.sweeps.records.report import HEALTHY
 from optgrad.sweeps.spec.task import SPLIT_NAMES, Task, first_example, named_arrays
 
 

@@ -25,7 +25,7 @@ from optgrad.sweeps.spec.arguments import given, taken_by
 from optgrad.sweeps.spec.axis import Axis
 from optgrad.sweeps.spec.configs import Configs, describe
 from optgrad.sweeps.spec.lengths import asks_for_length, told_length
-from optgrad.sweeps.spec.settings import Settings
+from optgrad.sweeps.spec.settings import Settings, Start
 
 # A whole number up to this is exact whether it is traced as an integer or as a float.
 _LARGEST_EXACT = 2**24
@@ -39,10 +39,11 @@ class _UntraceableError(Exception):
 
 
 class _Trial(NamedTuple):
-    """A traced run, and the rows that it is right for."""
+    """A traced run, the axes that are traced in it, and the rows that it is right for."""
 
     tracer: RunTracer
     run: Run
+    traced: list[str]
     rows: NDArray[np.intp]
 
 
@@ -92,27 +93,30 @@ class _Grouper:
     configs: Configs
     settings: Settings
     hardware: Hardware
+    start: Start
 
     def factories(self, values: Mapping[str, Any], row: int) -> list[Callable[..., Any]]:
         """The task's and the row's optimizer's functions, with the values as their defaults."""
         codes = self.configs.codes
         optimizer = self.optimizers[codes["optimizer"][row] if "optimizer" in codes else 0]
         if asks_for_length(optimizer) and "total_steps" not in values:
-            optimizer = told_length(optimizer, self.batches(row)[0])
+            optimizer = told_length(optimizer, self.batches(row)[0] - self.start.state_since)
         return [given(factory, values) for factory in (self.tasks.make_task, optimizer)]
 
     def batches(self, row: int) -> tuple[int, int | None]:
         """The row's number of updates, and the size of its last batch."""
         values = self.configs.values(row)
-        return self.settings.batches(self.tasks.task(values), values.get("steps"))
+        return self.settings.batches(self.tasks.task(values), values.get("steps"), self.start)
 
     def columns(self, rows: NDArray[np.intp], names: Any) -> Columns:
         return {name: self.configs.column(name, rows) for name in names}
 
-    def tracer(self, task: TaskTracer, optimizer: Any, numbers: Mapping[str, Any]) -> RunTracer:
-        sizes = dict.fromkeys([task.task.batch_size, self.settings.batches(task.task)[1]])
+    def tracer(
+        self, row: int, task: TaskTracer, optimizer: Any, numbers: Mapping[str, Any]
+    ) -> RunTracer:
+        sizes, settings = dict.fromkeys([task.task.batch_size, self.batches(row)[1]]), self.settings
         own = {name: numbers[name] for name in taken_by(optimizer, numbers)}
-        return RunTracer(task, optimizer, own, list(sizes), self.settings.probes)
+        return RunTracer(task, optimizer, own, list(sizes), settings.probes, settings.probe_every)
 
     @collector_paused()
     def trace(self, rows: NDArray[np.intp], numbers: Mapping[str, Any]) -> _Trial:
@@ -124,8 +128,8 @@ class _Grouper:
             data = jax.make_jaxpr(lambda numbers: make_task(**numbers).splits)(of_task).jaxpr
             if compiler.depends(data, data.invars):
                 raise _UntraceableError("it changes the data")
-        tracer = self.tracer(self.tasks.tracer(values, of_task), make_optimizer, numbers)
-        return _Trial(tracer, tracer.run(), rows)
+        tracer = self.tracer(rows[0], self.tasks.tracer(values, of_task), make_optimizer, numbers)
+        return _Trial(tracer, tracer.run(), list(numbers), rows)
 
     def trace_plain(self, row: int, changes: Mapping[str, Any]) -> Run:
         """The row's run, with plain numbers changed."""
@@ -138,7 +142,7 @@ class _Grouper:
             task = self.tasks.tracer(values, {})
         else:
             task = TaskTracer(make_task(), make_task, {})
-        return self.tracer(task, make_optimizer, {}).run()
+        return self.tracer(row, task, make_optimizer, {}).run()
 
     def tested(self, row: int, traced: list[str]) -> set[str]:
         """The axes that go to code which may ask for their type."""
@@ -182,21 +186,21 @@ class _Grouper:
 
     @collector_paused()
     def group(self, trial: _Trial, reasons: Mapping[str, str]) -> Group:
-        tracer, source, rows = trial
-        task, settings = tracer.task.task, self.settings
+        tracer, source, traced, rows = trial
+        task, settings, seeds = tracer.task.task, self.settings, len(self.settings.seeds)
         tracer.check_is_repeatable(source)
-        if settings.seeds > 1:
+        if seeds > 1:
             tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
         steps, last_batch = self.batches(rows[0])
-        evaluations = len(rows) * settings.seeds * settings.evaluations({steps})
+        evaluations = len(rows) * seeds * settings.evaluations({steps})
         run = prepared(source, tracer, columns, self.hardware, evaluations)
         planned = len(rows)
         if settings.prune and self.hardware.is_cpu:
             # One program serves every round if it is narrow enough for the last.
             survivors = math.ceil(planned / settings.prune.factor**settings.prune.rounds)
             planned = max(survivors, min(planned, _NARROWEST_PRUNED))
-        static = {k: v for k, v in self.configs.labels(rows[0]).items() if k not in columns}
+        static = {k: v for k, v in self.configs.labels(rows[0]).items() if k not in traced}
         return Group(
             rows,
             static,
@@ -206,11 +210,12 @@ class _Grouper:
             source,
             run,
             compiler.closed_over_arrays([each.closed for each in source.functions]),
-            self.hardware.width(run, planned, settings.seeds, task.examples, settings.chunk_size),
+            self.hardware.width(run, planned, seeds, task.examples, settings.chunk_size),
             steps,
             last_batch,
             settings,
             functools.partial(self.trace_plain, rows[0]),
+            self.start,
         )
 
     def objections(self, rows: NDArray[np.intp], traced: list[str], reason: str) -> dict[str, str]:
@@ -255,12 +260,17 @@ def find_groups(
     configs: Configs,
     settings: Settings,
     hardware: Hardware,
+    starts: Mapping[Start, NDArray[np.intp]],
 ) -> Iterator[Group]:
-    """Trace every numeric axis that can be traced, and make a group for each value of the rest."""
+    """Trace every numeric axis that can be traced, and make a group for each value of the rest.
+
+    `starts` has the rows that begin at each point.
+    """
     candidates = [
         k
         for k, axis in configs.axes.items()
         if k not in ("optimizer", "steps") and _may_be_traced(axis)
     ]
-    grouper = _Grouper(tasks, optimizers, configs, settings, hardware)
-    return grouper.groups(np.arange(configs.size), candidates, {})
+    for start, rows in starts.items():
+        grouper = _Grouper(tasks, optimizers, configs, settings, hardware, start)
+        yield from grouper.groups(rows, candidates, {})

@@ -126,7 +126,7 @@ class Hardware:
         """The shape of chunk that should finish first, within `limit` runs if one is given."""
         room = _CPU_STATE_BYTES if self.is_cpu else int(_STATE_SHARE * self.chunk_bytes)
         fitting = min(room // run.state_bytes, self.memory // 2 // max(run.step.peak, 1))
-        most = min(limit or self.runs_that_fit(run.step), max(1, fitting))
+        most = min(limit or self.runs_that_fit(run.unprobed or run.step), max(1, fitting))
         if any(each.primitives & UNMAPPABLE for each in run.parts["init"] + run.parts["step"]):
             most = 1
         # Each seed in a chunk holds a shuffled epoch on the host.

@@ -39,13 +39,17 @@ def _of_code(functions: Iterable[Traced], extra: Any, columns: Columns, count: i
 
 
 def identities(group: Group, run: Run, columns: Columns, count: int) -> dict[str, list[str]]:
-    """For each part, a digest for each of `count` configurations with these traced values."""
-    names = {"init": None, "loss": [run.metrics, run.generated_batches], "step": run.probes}
+    """For each part but "start", a digest for each of `count` rows with these traced values."""
+    names = {"init": None, "loss": [run.metrics, run.generated_batches], "step": [*run.probes]}
     return {
-        "data": [checksum(group.data.digests)[:_DIGITS]] * count,
+        "data": [short_digest(group.data.digests)] * count,
         "batch_size": [str(group.data.batch_size)] * count,
         **{part: _of_code(each, names[part], columns, count) for part, each in run.parts.items()},
     }
+
+
+def short_digest(value: Any) -> str:
+    return checksum(value)[:_DIGITS]
 
 
 def shared_settings(plan: Plan) -> dict[str, Any]:
@@ -55,12 +59,16 @@ def shared_settings(plan: Plan) -> dict[str, Any]:
     del jax_config["jax_default_matmul_precision"]
     shuffles = [batch_order(examples, 1)(0, 0, 2 * examples) for examples in (50, 5000)]
     return {
-        "axes": sorted(plan.configs.axes),
         "steps": settings.steps,
         "epochs": settings.epochs,
         "eval_every": settings.eval_every,
         "prune": settings.prune and dataclasses.asdict(settings.prune),
         "probes": sorted(settings.probes),
+        "probe_every": settings.probe_every,
+        "patience": settings.patience,
+        "monitor": settings.monitor,
+        "start_from": "given" if plan.groups[0].origin else None,
+        "fresh_state": settings.fresh_state,
         **jax_config,
         "the digest of NumPy's shuffle": digest(np.concatenate(shuffles))[-_DIGITS:],
     }

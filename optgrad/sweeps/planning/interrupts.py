@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from typing import Self
+from typing import Any, Self
 
 
 class Interrupts:
@@ -16,19 +16,21 @@ class Interrupts:
     """
 
     def __init__(self, *, are_deferred: bool) -> None:
-        self.count, self._are_deferred, self._is_listening = 0, are_deferred, False
+        self.count, self._are_deferred = 0, are_deferred
+        self._replaced: Any = None
 
     def __enter__(self) -> Self:
         # Only the main thread may listen, and a program that has its own handler keeps it.
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            self._is_listening = True
-            signal.signal(signal.SIGINT, self._hear)
+        handler = signal.getsignal(signal.SIGINT)
+        is_ours = isinstance(getattr(handler, "__self__", None), Interrupts)
+        if is_main and (is_ours or handler is signal.default_int_handler):
+            self._replaced = signal.signal(signal.SIGINT, self._hear)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._is_listening:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._replaced:
+            signal.signal(signal.SIGINT, self._replaced)
         if kind is None:
             self.check()
 

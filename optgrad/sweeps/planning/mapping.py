@@ -20,12 +20,25 @@ def _propagate(traced: Traced, *tags: Any) -> Any:
     return jax.tree.structure(traced.outputs).unflatten(results)
 
 
-def carry_tags(run: Run) -> Carry:
-    """What each leaf of the carry varies by.
+def counts_by_itself(run: Run, place: int) -> bool:
+    """Whether a leaf of the optimizer's state depends on nothing but its own last value."""
+    carry = jax.tree.map(lambda _: BY_RUN, run.init_optimizer.outputs)
+    carry.optimizer[place] = NO_TAGS
+    batch = [BY_RUN] * len(run.step.inputs[-1])
+    return not _propagate(run.step, BY_RUN, BY_RUN, carry, batch)[0].optimizer[place]
+
+
+def first_tags(run: Run, model: list[Tags]) -> Carry:
+    """What each leaf of a new carry varies by, given that of its model."""
+    return _propagate(run.init_optimizer, model)  # type: ignore[no-any-return]
+
+
+def carry_tags(run: Run, first: Carry | None = None) -> Carry:
+    """What each leaf of the carry varies by. `first` says that for runs that do not start anew.
 
     A step counter varies by nothing. Left unmapped, it lets a `lax.cond` skip its work.
     """
-    first = _propagate(run.init_optimizer, _propagate(run.init_model, BY_SEED))
+    first = first or first_tags(run, _propagate(run.init_model, BY_SEED))
     leaves, structure = jax.tree.flatten(first._replace(diverged_at=BY_RUN))
 
     def after_a_step(leaves: list[Tags]) -> list[Tags]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
+from optgrad.compiler import size_of
 from optgrad.sweeps.planning.group import Group
 from optgrad.sweeps.planning.hardware import Hardware
 from optgrad.sweeps.planning.task_cache import TaskCache
-from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.records.memory import Outline, Records
 from optgrad.sweeps.spec.configs import Configs, describe
 from optgrad.sweeps.spec.settings import Settings
 from optgrad.version import __version__
@@ -65,6 +67,7 @@ class Plan:
     groups: tuple[Group, ...]
     hardware: Hardware
     tasks: TaskCache
+    optimizers: Mapping[Any, Callable[..., Any]]
     jax_config: Mapping[str, Any]
 
     def jax_settings(self) -> contextlib.AbstractContextManager[None]:
@@ -73,22 +76,25 @@ class Plan:
 
     @property
     def runs(self) -> int:
-        return self.configs.size * self.settings.seeds
+        return self.configs.size * len(self.settings.seeds)
 
     @property
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(name for group in self.groups for name in group.run.metrics))
 
     @property
-    def probes(self) -> list[str]:
-        return list(dict.fromkeys(name for group in self.groups for name in group.run.probes))
+    def probes(self) -> dict[str, list[int]]:
+        """The largest shape that each probe's value has."""
+        return largest_shapes([group.run.probes for group in self.groups])
 
     @property
     def result_bytes(self) -> int:
         """The host memory that the results will take."""
         lengths = {group.steps for group in self.groups}
-        values = len(self.metrics) * self.settings.evaluations(lengths)
-        return bytes_of_results(self.runs, values + len(self.probes) * max(lengths))
+        # The seconds are recorded as a metric is.
+        values = (len(self.metrics) + 1) * self.settings.evaluations(lengths)
+        probed = sum(map(math.prod, self.probes.values())) * self.settings.probed(max(lengths))
+        return bytes_of_results(self.runs, values + probed)
 
     @property
     def working_bytes(self) -> int:
@@ -108,9 +114,9 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        devices = self.hardware.devices
+        devices, seeds = self.hardware.devices, len(self.settings.seeds)
         lines = [
-            f"{self.runs:,} runs ({self.configs.size:,} configurations × {self.settings.seeds} "
+            f"{self.runs:,} runs ({self.configs.size:,} configurations × {seeds} "
             f"seeds) in {len(self.groups)} group(s), on {len(devices)} {devices[0].platform} "
             f"device(s) with {self.hardware.workers} worker(s)"
         ]
@@ -118,7 +124,7 @@ class Plan:
             traced = ", ".join(group.columns) or "nothing"
             lines.append(
                 f"  compiled for {describe(group.static) or 'all'}: traces {traced}; "
-                f"{len(group.rows) * self.settings.seeds:,} runs of {group.steps:,} steps, "
+                f"{len(group.rows) * seeds:,} runs of {group.steps - group.start.step:,} steps, "
                 f"{group.width.runs} at a time"
             )
             passes = self.hardware.rewriter.passes_that_change(
@@ -141,13 +147,43 @@ def bytes_of_results(runs: int, values_per_run: int) -> int:
     return runs * (_BYTES_PER_RUN + values_per_run * int(jnp.result_type(float).itemsize))
 
 
+def largest_shapes(probes: list[Mapping[str, Any]]) -> dict[str, list[int]]:
+    """For each probe, the shape that holds every one that it has."""
+    largest: dict[str, list[int]] = {}
+    for name, shape in (pair for each in probes for pair in each.items()):
+        if len(known := largest.get(name, shape)) != len(shape):
+            raise ValueError(
+                f"The probe {name!r} has shape {tuple(known)} in some runs and {tuple(shape)} in "
+                "others. Its lengths may differ, but not their number."
+            )
+        largest[name] = list(map(max, known, shape))
+    return largest
+
+
+def by_row(plan: Plan, value_of: Callable[[Group], Any]) -> list[Any]:
+    """For each configuration, its group's value."""
+    numbers = np.zeros(plan.configs.size, np.intp)
+    for number, group in enumerate(plan.groups):
+        numbers[group.rows] = number
+    values = list(map(value_of, plan.groups))
+    return [values[number] for number in numbers.tolist()]
+
+
 def blank_records(plan: Plan) -> Records:
     """Records for a plan, with nothing in them yet."""
-    lengths = np.zeros(plan.configs.size, np.int64)
-    for group in plan.groups:
-        lengths[group.rows] = group.steps
-    steps = np.unique(np.concatenate([group.recorded for group in plan.groups]))
-    names = plan.metrics, plan.probes
-    return Records(
-        plan.configs, plan.settings.seeds, lengths, steps, names, plan.environment["float"]
+    settings = plan.settings
+    outline = Outline(
+        plan.configs,
+        settings.seeds,
+        np.array(by_row(plan, lambda group: group.steps)),
+        np.unique(np.concatenate([group.recorded for group in plan.groups])),
+        plan.metrics,
+        plan.environment["float"],
+        plan.probes,
+        settings.probe_every,
+        settings.monitor,
+        settings.patience,
+        by_row(plan, lambda group: group.examples),
+        by_row(plan, lambda group: size_of(group.run.init_optimizer.outputs.optimizer)),
     )
+    return Records(outline)

@@ -1,14 +1,17 @@
 """Make a plan. Whatever is wrong with a sweep's arguments shows up here, before any training."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from optgrad.sweeps.analysis.ranking import choose_metric
+from optgrad.sweeps.analysis.ranking import choose_metric, direction, metric_name
 from optgrad.sweeps.planning import diagnosis
+from optgrad.sweeps.planning.branching import branched
 from optgrad.sweeps.planning.group import Group
 from optgrad.sweeps.planning.grouping import find_groups
 from optgrad.sweeps.planning.hardware import Hardware, host_memory
@@ -22,14 +25,16 @@ from optgrad.sweeps.planning.plan import (
     under,
 )
 from optgrad.sweeps.planning.task_cache import TaskCache
+from optgrad.sweeps.planning.trunk import Trunk
+from optgrad.sweeps.records.checkpoints import HasCheckpoints, checkpoints_of
 from optgrad.sweeps.records.memory import MARKS
 from optgrad.sweeps.spec.arguments import taken_by
 from optgrad.sweeps.spec.axis import make_axis
 from optgrad.sweeps.spec.configs import Configs, tabulate
 from optgrad.sweeps.spec.halving import Halving
 from optgrad.sweeps.spec.lengths import asks_for_length, check_lengths, told_length
-from optgrad.sweeps.spec.probes import Probes, named
-from optgrad.sweeps.spec.settings import Settings
+from optgrad.sweeps.spec.probes import Probes, named, probe_dims
+from optgrad.sweeps.spec.settings import Settings, Start, seeds_of
 from optgrad.sweeps.spec.space import RESERVED, Space
 from optgrad.sweeps.spec.task import SPLIT_NAMES, Task, whole_number
 
@@ -62,13 +67,18 @@ def _fitted(hardware: Hardware, group: Group) -> Hardware:
     return dataclasses.replace(hardware, workers=max(1, min(hardware.workers, fitting)))
 
 
-def _with_common_steps(groups: list[Group]) -> tuple[Group, ...]:
+def _with_common_steps(groups: list[Group], trunk: Trunk | None) -> list[Group]:
     """The groups in the order of their rows, each also evaluated wherever a shorter one stops."""
-    stops = sorted({stop for group in groups for stop in group.stops})
-    return tuple(
-        dataclasses.replace(group, shorter_stops=tuple(s for s in stops if s < group.steps))
+    every, longest = groups[0].settings.eval_every, max(group.steps for group in groups)
+    stops = [stop for group in groups for stop in group.stops]
+    steps = np.union1d(np.arange(0, longest if every else 0, every or 1), stops)
+    if trunk:
+        is_ahead = steps > min(group.start.step for group in groups)
+        steps = steps[is_ahead | np.isin(steps, trunk.checkpoints.records.steps)]
+    return [
+        dataclasses.replace(group, recorded=steps[steps <= group.steps])
         for group in sorted(groups, key=lambda group: group.rows[0])
-    )
+    ]
 
 
 def _check_batch_size_axis(configs: Configs, group: Group) -> None:
@@ -104,6 +114,40 @@ def _spaces(space: Any, optimizers: Mapping[Any, Any]) -> dict[Any, Space]:
     return dict(space) if is_each else dict.fromkeys(optimizers, space)
 
 
+def _optional(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def _check_settings(settings: Settings, start_from: Any) -> None:
+    if not isinstance(settings.prune, Halving | None):
+        raise TypeError(f"prune must come from og.halving(), but is {settings.prune!r}.")
+    if settings.patience and not settings.eval_every:
+        raise ValueError("patience counts evaluations, so it needs eval_every.")
+    if settings.monitor and settings.monitor.startswith("test_"):
+        raise ValueError(f"monitor={settings.monitor!r} would choose by the test split.")
+    if settings.fresh_state and start_from is None:
+        raise ValueError("fresh_state=True needs start_from, whose weights it keeps.")
+
+
+def _check_names(planned: Plan) -> None:
+    """Refuse names that clash in the results, and metrics that are asked for and missing."""
+    settings, others = planned.settings, [x for x in planned.configs.axes if x != "optimizer"]
+    dimensions = [x for name, shape in planned.probes.items() for x in probe_dims(name, shape)]
+    marks = [*MARKS, "stopped_at"] if settings.patience else MARKS
+    names = [*RESERVED, *marks, *others, *planned.metrics, *planned.probes, *dimensions]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"The results would have two things called {name!r}. Rename one.")
+    if settings.prune:
+        choose_metric(planned.metrics, settings.prune.metric, settings.prune.maximize)
+    for group in planned.groups if settings.monitor else ():
+        if direction(name := metric_name(group.run.metrics, settings.monitor)) is None:
+            raise ValueError(
+                f"monitor={name!r} does not say whether higher is better. Give the metric a name "
+                "with a word such as error or accuracy in it."
+            )
+
+
 def plan(
     task: Task | Callable[..., Task],
     optimizer: Any,
@@ -111,32 +155,38 @@ def plan(
     *,
     steps: int | None = None,
     epochs: int | None = None,
-    seeds: int = 1,
+    seeds: int | Iterable[int] = 1,
     eval_every: int | None = None,
     probes: Probes | Iterable[Callable[..., Any]] = (),
+    probe_every: int = 1,
     prune: Halving | None = None,
+    patience: int | None = None,
+    monitor: str | None = None,
+    start_from: HasCheckpoints | str | os.PathLike[str] | None = None,
+    fresh_state: bool = False,
     chunk_size: int | None = None,
     rewrites: bool | Collection[str] = True,
 ) -> Plan:
     """Check a sweep and show its groups and memory, without compiling or training anything.
 
-    The arguments are those of `sweep`.
+    The arguments are those of `sweep`. Only runs of `start_from` whose states were too large to
+    keep are trained here, again.
     """
-    if not isinstance(prune, Halving | None):
-        raise TypeError(f"prune must come from og.halving(), but is {prune!r}.")
-
-    def optional(name: str, value: int | None) -> int | None:
-        return None if value is None else whole_number(name, value)
-
     settings = Settings(
-        optional("steps", steps),
-        optional("epochs", epochs),
-        whole_number("seeds", seeds),
-        optional("eval_every", eval_every),
+        _optional("steps", steps),
+        _optional("epochs", epochs),
+        seeds_of(seeds),
+        _optional("eval_every", eval_every),
         named(probes),
+        whole_number("probe_every", probe_every),
         prune,
-        optional("chunk_size", chunk_size),
+        _optional("patience", patience),
+        monitor,
+        bool(fresh_state),
+        _optional("chunk_size", chunk_size),
     )
+    _check_settings(settings, start_from)
+    trunk = None if start_from is None else Trunk(checkpoints_of(start_from))
     make_task = _as_factory("task", task, Task)
     axis = make_axis("optimizer", list(optimizer)) if isinstance(optimizer, Mapping) else None
     optimizers = {
@@ -150,16 +200,20 @@ def plan(
     if asks_for_length(make_task) and not is_on_an_axis and epochs is None:
         make_task = told_length(make_task, settings.steps)
     # A first bound, since even the table of a vast space would not fit.
-    least_runs = max(each.size for each in spaces.values()) * settings.seeds
+    least_runs = max(each.size for each in spaces.values()) * len(settings.seeds)
     _check_fits(bytes_of_results(least_runs, settings.evaluations({steps or epochs or 0})))
-    configs, hardware = tabulate(make_task, optimizers, spaces, axis), Hardware.detect(rewrites)
+    inherited = trunk.axes(optimizers) if trunk else dict.fromkeys(optimizers, ())
+    configs = tabulate(make_task, optimizers, spaces, axis, inherited)
+    rows, hardware = np.arange(configs.size), Hardware.detect(rewrites)
+    parents = trunk.parents(configs) if trunk else rows
+    starts = trunk.starts(parents, settings) if trunk else {Start(): rows}
     # `learning_rate` is often both an axis and a probe.
     renamed = {f"probe_{k}" if k in configs.axes else k: v for k, v in settings.probes.items()}
     settings = settings._replace(probes=renamed)
-    tasks, groups = TaskCache(make_task), []
+    tasks, functions, groups = TaskCache(make_task), list(optimizers.values()), []
     jax_config = {name: getattr(jax.config, name) for name in JAX_SETTINGS}
     with Interrupts(are_deferred=False) as interrupts:
-        for group in find_groups(tasks, list(optimizers.values()), configs, settings, hardware):
+        for group in find_groups(tasks, functions, configs, settings, hardware, starts):
             interrupts.check()
             if "batch_size" in configs.axes and not taken_by(make_task, ["batch_size"]):
                 _check_batch_size_axis(configs, group)
@@ -167,13 +221,11 @@ def plan(
             with under(jax_config):
                 diagnosis.check_infinities(group, tasks.task(configs.values(group.rows[0])))
             groups.append(group)
-    planned = Plan(configs, settings, _with_common_steps(groups), hardware, tasks, jax_config)
+    groups = _with_common_steps(groups, trunk)
+    by_label = dict(zip(axis.labels if axis else [None], functions, strict=True))
+    planned = Plan(configs, settings, tuple(groups), hardware, tasks, by_label, jax_config)
     _check_fits(planned.result_bytes)
-    others = [name for name in configs.axes if name != "optimizer"]
-    names = [*RESERVED, *MARKS, *others, *planned.metrics, *planned.probes]
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"The results would have two things called {name!r}. Rename one.")
-    if prune:
-        choose_metric(planned.metrics, prune.metric, prune.maximize)
-    return planned
+    _check_names(planned)
+    if trunk:
+        groups = [branched(x, trunk, parents, planned.environment["float"]) for x in groups]
+    return dataclasses.replace(planned, groups=tuple(groups))

@@ -105,6 +105,13 @@ def _with_whole_evaluations(run: Run, hardware: Hardware, count: int) -> Run:
     return dataclasses.replace(run, evaluations=evaluations)
 
 
+def _without_probes(step: Traced) -> Traced:
+    jaxpr, (carry, _) = step.closed.jaxpr, step.outputs
+    jaxpr = jaxpr.replace(outvars=jaxpr.outvars[: len(jax.tree.leaves(carry))])
+    closed = ClosedJaxpr(jaxpr.replace(eqns=compiler.without_dead_code(jaxpr)), step.closed.consts)
+    return dataclasses.replace(step, closed=closed, outputs=(carry, {}))
+
+
 def prepared(
     run: Run, tracer: RunTracer, columns: Columns, hardware: Hardware, evaluations: int
 ) -> Run:
@@ -125,4 +132,6 @@ def prepared(
     if any(each.primitives & UNMAPPABLE for each in run.functions):
         # A mutable array cannot be rearranged.
         storage = Storage()
-    return dataclasses.replace(run, storage=storage, varies=mapping.carry_tags(run))
+    unprobed = _without_probes(run.step) if tracer.probe_every > 1 else None
+    varies = mapping.carry_tags(run)
+    return dataclasses.replace(run, storage=storage, varies=varies, unprobed=unprobed)

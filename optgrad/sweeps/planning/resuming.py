@@ -1,163 +1,199 @@
-"""Describe a planned sweep to a store, and decide whether it may add to what is there."""
+"""Decide whether a planned sweep may add to a store, and which of the store's rows are its own."""
 
 import contextlib
 import dataclasses
-import functools
-import uuid
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.sweeps.planning.describing import manifest_of
 from optgrad.sweeps.planning.group import Group
-from optgrad.sweeps.planning.identity import identities, shared_settings
-from optgrad.sweeps.planning.plan import Plan
+from optgrad.sweeps.planning.identity import identities
+from optgrad.sweeps.planning.new_axes import ALL, aligned, current_rows
+from optgrad.sweeps.planning.plan import Plan, largest_shapes
 from optgrad.sweeps.planning.run import Run
-from optgrad.sweeps.records.manifest import PARTS, Manifest, StoreError
+from optgrad.sweeps.records.manifest import COLUMNS, PARTS, Manifest, StoreError
 from optgrad.sweeps.records.memory import Records
-from optgrad.sweeps.spec.axis import Axis
-from optgrad.sweeps.spec.configs import UNUSED, Configs, describe, merge
+from optgrad.sweeps.spec.configs import describe, stacked
+
+# The row in the store of a configuration that it does not have.
+_ABSENT = -1
+# A difference in these parts alone can be put down to an edit of one optimizer.
+_OF_THE_OPTIMIZER = ("step", "start")
 
 
-def _numbers(configs: Configs, name: str) -> list[float | None]:
-    """Each row's value on an axis, or None where that is no number."""
-    values = [x if type(x) in (int, float) else None for x in configs.axes[name].values]
-    return [None if code == UNUSED else values[code] for code in configs.codes[name].tolist()]
+class _Finding(NamedTuple):
+    """The outcome of checking some of an optimizer's code against the store.
+
+    Attributes:
+        optimizer: Its label, or `ALL` if the difference is not one optimizer's.
+        difference: In words, or None.
+    """
+
+    optimizer: Any
+    difference: str | None
 
 
-def _overlaid(old: list[Any], new: list[Any], rows: NDArray[np.intp], size: int) -> list[Any]:
-    """A stored column, lengthened to `size`, with the new sweep's values in its rows."""
-    column = np.full(size, None, object)
-    column[: len(old)], column[rows] = old, new
-    return column.tolist()  # type: ignore[no-any-return]
+def _finding(labels: dict[str, Any], part: str | None) -> _Finding:
+    optimizer = labels.get("optimizer", ALL) if part in (None, *_OF_THE_OPTIMIZER) else ALL
+    where = f" (for {describe(labels)})" if labels else ""
+    return _Finding(optimizer, part and PARTS[part] + where)
 
 
-def _manifest_of(plan: Plan, records: Records) -> Manifest:
-    """The manifest of a store that holds only this sweep."""
-    configs = plan.configs
-    digests = {part: np.full(configs.size, None, object) for part in PARTS}
-    for group in plan.groups:
-        own = identities(group, group.source, group.columns, len(group.rows))
-        for part, column in own.items():
-            digests[part][group.rows] = column
-    labelled = {k: Axis(axis.labels, axis.labels) for k, axis in configs.axes.items()}
-    return Manifest(
-        dataclasses.replace(configs, axes=labelled),
-        plan.settings.seeds,
-        records.lengths.tolist(),
-        records.steps.tolist(),
-        plan.metrics,
-        plan.probes,
-        shared_settings(plan),
-        {part: column.tolist() for part, column in digests.items()},
-        plan.environment,
-        records.cut_at.tolist(),
-        {name: _numbers(configs, name) for name in configs.axes},
-        uuid.uuid4().hex,
-    )
+def _check_row(stored: Manifest, row: int, new: Manifest, own: int) -> _Finding:
+    labels = new.configs.labels(own)
+    part = next((x for x in PARTS if stored.identities[x][row] != new.identities[x][own]), None)
+    for name, label in labels.items() if part else ():
+        before, now = stored.numbers[name][row], new.numbers[name][own]
+        if before != now:
+            return _Finding(ALL, f"{name}={label} stood for {before} and now stands for {now}")
+    return _finding(labels, part)
 
 
-def _changed_row(stored: Manifest, new: Manifest, rows: NDArray[np.intp]) -> str | None:
-    """What differs in the first of the new sweep's rows that is stored as something else."""
-    for own, row in enumerate(rows.tolist()):
-        if row >= stored.configs.size:
-            continue
-        for part, reason in PARTS.items():
-            if stored.identities[part][row] == new.identities[part][own]:
-                continue
-            labels = new.configs.labels(own)
-            for name, label in labels.items():
-                before, now = stored.numbers[name][row], new.numbers[name][own]
-                if before != now:
-                    return f"{name}={label} stood for {before} and now stands for {now}"
-            return f"{reason} (for {describe(labels)})" if labels else reason
-    return None
-
-
-def _witness(stored: Manifest, group: Group) -> int | None:
+def _witness(stored: Manifest, static: dict[str, Any], group: Group) -> int | None:
     """A stored row that differs from the group's only in the values that it traces."""
-    for row in range(stored.configs.size):
+    for row in current_rows(stored).tolist():
         labels = stored.configs.labels(row)
         if (
-            labels.keys() == group.static.keys() | group.columns.keys()
-            and all(labels[name] == label for name, label in group.static.items())
+            labels.keys() == static.keys() | group.columns.keys()
+            and all(labels[name] == label for name, label in static.items())
             and all(stored.numbers[name][row] is not None for name in group.columns)
         ):
-            return row
+            return int(row)
     return None
 
 
-def _changed_code(stored: Manifest, group: Group, row: int) -> str | None:
+def _changed_part(stored: Manifest, row: int, group: Group) -> str | None:
     """What differs if the group's code, given a stored row's values, is not that row's."""
     values = {name: stored.numbers[name][row] for name in group.columns}
     columns = {name: np.array([value]) for name, value in values.items()}
 
     def change(run: Run) -> str | None:
         digests = identities(group, run, columns, 1)
-        changed = (
-            x for part, x in PARTS.items() if digests[part] != [stored.identities[part][row]]
-        )
-        return next(changed, None)
+        return next((x for x, own in digests.items() if own != [stored.identities[x][row]]), None)
 
     found = change(group.source)
     # The code may treat that plain value, such as 0, in a way of its own, or now refuse it.
     with contextlib.suppress(Exception):
         found = found and change(group.trace_plain(values))
-    return found and found + (f" (for {describe(group.static)})" if group.static else "")
+    return found
 
 
-def _objection(stored: Manifest, new: Manifest, plan: Plan, rows: NDArray[np.intp]) -> str | None:
-    for name, value in new.settings.items():
-        if value != stored.settings[name]:
-            return f"{name} was {stored.settings[name]} and is now {value}"
-    if change := _changed_row(stored, new, rows):
-        return change
-    is_stored = rows < stored.configs.size
-    is_checked = bool(is_stored.any())
-    for group in (group for group in plan.groups if not is_stored[group.rows].any()):
-        if (witness := _witness(stored, group)) is not None:
-            is_checked = True
-            if change := _changed_code(stored, group, witness):
-                return change
-    if not is_checked:
-        return "it has no optimizer or compiled-in value in common to check the code against"
-    return None
+def _findings(
+    stored: Manifest, new: Manifest, plan: Plan, rows: NDArray[np.intp]
+) -> Iterator[_Finding]:
+    for own in np.flatnonzero(rows != _ABSENT).tolist():
+        yield _check_row(stored, rows[own], new, own)
+    for group in (group for group in plan.groups if (rows[group.rows] == _ABSENT).all()):
+        labels = new.configs.labels(group.rows[0])
+        static = {name: label for name, label in labels.items() if name not in group.columns}
+        if (witness := _witness(stored, static, group)) is not None:
+            yield _finding(static, _changed_part(stored, witness, group))
 
 
-def _extended(stored: Manifest, new: Manifest, plan: Plan) -> tuple[Manifest, NDArray[np.intp]]:
-    """The stored manifest with the new sweep's cells added, and the rows that the new ones have."""
-    if stored.name is None:
+def _edited(findings: list[_Finding]) -> list[Any]:
+    """The optimizers that have been edited, or a `StoreError` if more than that may have changed.
+
+    A rival that is as it was shows that the task and the probes are too.
+    """
+    differences = {each.optimizer: each.difference for each in findings[::-1] if each.difference}
+    if ALL in differences:
+        raise StoreError(differences[ALL])
+    if not findings:
         raise StoreError(
-            "it has format version 1, whose digests cannot show that its results are those of "
-            "this code. og.load still opens it."
+            "it has no optimizer or compiled-in value in common to check the code against"
         )
-    configs, (_, rows) = merge([stored.configs, new.configs])
-    if objection := _objection(stored, new, plan, rows):
-        differences = [
-            f" It was made with {name} {value}, not {new.environment[name]}, which may be why."
-            for name, value in stored.environment.items()
-            if value != new.environment[name]
-        ]
-        raise StoreError(f"{objection}.{''.join(differences)}")
-    overlaid = functools.partial(_overlaid, rows=rows, size=configs.size)
+    if differences.keys() >= {each.optimizer for each in findings}:
+        raise StoreError(
+            f"{differences[findings[0].optimizer]}. To edit an optimizer, pass it beside a stored "
+            "rival that is unchanged, which is not trained again"
+        )
+    return list(differences)
+
+
+def _check_settings(stored: Manifest, new: Manifest) -> None:
+    has_lengths = any("steps" in each.configs.axes for each in (stored, new))
+    for name, value in new.settings.items():
+        if value != stored.settings[name] and not (name == "steps" and has_lengths):
+            raise StoreError(f"{name} was {stored.settings[name]} and is now {value}")
+
+
+def _joined(stored: Manifest, new: Manifest, rows: NDArray[np.intp]) -> tuple[Manifest, Any]:
+    """The stored manifest with the new rows at its end, and where each of the sweep's rows is."""
+    added = np.flatnonzero(rows == _ABSENT)
+    rows = np.where(rows == _ABSENT, stored.configs.size + np.cumsum(rows == _ABSENT) - 1, rows)
+    size = stored.configs.size + len(added)
+
+    def overlaid(old: list[Any], own: list[Any]) -> list[Any]:
+        column = old + [None] * (size - len(old))
+        for row, value in zip(rows.tolist(), own, strict=False):
+            column[row] = value
+        return column
+
+    blueprints = stored.blueprints + [x for x in new.blueprints if x not in stored.blueprints]
+    places = list(map(blueprints.index, new.blueprints))
+    new = dataclasses.replace(new, blueprint_of=[places[each] for each in new.blueprint_of])
+    configs = stacked([stored.configs, new.configs.take(added)]) if len(added) else stored.configs
+    columns: dict[str, Any] = {x: overlaid(getattr(stored, x), getattr(new, x)) for x in COLUMNS}
     joined = dataclasses.replace(
         stored,
         configs=configs,
-        seeds=max(stored.seeds, new.seeds),
-        lengths=overlaid(stored.lengths, new.lengths),
-        cut_at=overlaid(stored.cut_at, new.cut_at),
+        seeds=sorted({*stored.seeds, *new.seeds}),
         steps=sorted({*stored.steps, *new.steps}),
         metrics=list(dict.fromkeys(stored.metrics + new.metrics)),
-        probes=list(dict.fromkeys(stored.probes + new.probes)),
+        probes=largest_shapes([stored.probes, new.probes]),
         identities={k: overlaid(old, new.identities[k]) for k, old in stored.identities.items()},
-        numbers={k: overlaid(old, new.numbers[k]) for k, old in stored.numbers.items()},
+        numbers={
+            k: overlaid(stored.numbers.get(k, []), new.numbers.get(k, [])) for k in configs.axes
+        },
+        blueprints=blueprints,
+        **columns,
     )
     return joined, rows
+
+
+def _extended(stored: Manifest, new: Manifest, plan: Plan) -> tuple[Manifest, NDArray[np.intp]]:
+    _check_settings(stored, new)
+    stored, new, failures = aligned(stored, new, plan)
+    both = stacked([stored.configs, new.configs])
+    keys, new_keys = (
+        (keys := both.keys(both.axes))[: stored.configs.size],
+        keys[stored.configs.size :],
+    )
+    current = {keys[row]: row for row in current_rows(stored).tolist()}
+    rows = np.array([current.get(key, _ABSENT) for key in new_keys])
+    findings = [*map(_Finding._make, failures.items()), *_findings(stored, new, plan, rows)]
+    replaced_by = np.array(stored.replaced_by)
+    for optimizer in _edited(findings):
+        replaced_by[current_rows(stored, optimizer)] = max(stored.replaced_by) + 1
+    # A row that an edit replaced serves again if the edit is undone.
+    by_content = {(key, stored.identity(row)): row for row, key in enumerate(keys)}
+    rows = np.array(
+        [by_content.get((x, new.identity(own)), _ABSENT) for own, x in enumerate(new_keys)]
+    )
+    return _joined(dataclasses.replace(stored, replaced_by=replaced_by.tolist()), new, rows)
 
 
 def admitted(
     plan: Plan, records: Records, stored: Manifest | None
 ) -> tuple[Manifest, NDArray[np.intp]]:
     """The manifest of a store with this sweep in it, and the rows that the sweep has there."""
-    new = _manifest_of(plan, records)
-    return _extended(stored, new, plan) if stored else (new, np.arange(plan.configs.size))
+    new = manifest_of(plan, records)
+    if stored is None:
+        return dataclasses.replace(new, seeds=sorted(new.seeds)), np.arange(plan.configs.size)
+    if stored.name is None:
+        raise StoreError(
+            "it has format version 1, whose digests cannot show that its results are those of "
+            "this code. og.load still opens it."
+        )
+    try:
+        return _extended(stored, new, plan)
+    except StoreError as objection:
+        differences = [
+            f" It was made with {name} {value}, not {new.environment[name]}, which may be why."
+            for name, value in stored.environment.items()
+            if value != new.environment[name]
+        ]
+        raise StoreError(f"{objection}.{''.join(differences)}") from None

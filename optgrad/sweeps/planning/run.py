@@ -127,10 +127,13 @@ class Run:
         evaluations: By split: (model, data) → metrics. As traced, the data of a generated
             split is the number of one batch.
         generated_batches: How many batches a generated split is evaluated on, or 0.
+        examples_per_step: How many examples a usual step takes, generated ones included.
+        optimizer_paths: Where in the optimizer's state each of its leaves is.
         structure: The tree that the model's arrays belong in: what the task's `init` returns.
         has_state: Whether that tree is (params, state).
         storage: Once prepared for a group, how its arrays are kept on the device.
         varies: Once prepared for a group, what each leaf of the carry varies by.
+        unprobed: Once prepared, what is left of the step between probes that have an interval.
     """
 
     init_model: Traced
@@ -139,10 +142,13 @@ class Run:
     eval_model: Traced | None
     evaluations: Mapping[str, Traced]
     generated_batches: int
+    examples_per_step: int
+    optimizer_paths: list[str]
     structure: Any
     has_state: bool
     storage: Storage = dataclasses.field(default_factory=Storage)
     varies: Any = None
+    unprobed: Traced | None = None
 
     @property
     def step(self) -> Traced:
@@ -174,17 +180,30 @@ class Run:
         return list(dict.fromkeys(names))
 
     @property
-    def probes(self) -> list[str]:
-        """The names of everything that each step records."""
-        return list(self.step.outputs[1])
+    def probes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of everything that a probed step records."""
+        return {name: value.shape for name, value in self.step.outputs[1].items()}
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        """Where in a model each array is, by names such as `params['w']`."""
+        tree = self.structure.unflatten(range(len(self.init_model.outputs)))
+        params, state = tree if self.has_state else (tree, None)
+        return named_arrays("params", params) | named_arrays("state", state)
 
     @functools.cached_property
     def trained(self) -> dict[str, int]:
-        """Where in a model each floating-point parameter is, by names such as `params['w']`."""
+        """The places of the floating-point parameters."""
         shapes = self.init_model.outputs
-        tree = self.structure.unflatten(range(len(shapes)))
-        places = named_arrays("params", tree[0] if self.has_state else tree)
-        return {name: i for name, i in places.items() if is_float(shapes[i])}
+        return {
+            name: place
+            for name, place in self.places.items()
+            if name.startswith("params") and is_float(shapes[place])
+        }
+
+    @property
+    def model_bytes(self) -> int:
+        return compiler.size_of(self.init_model.outputs)
 
     @property
     def state_bytes(self) -> int:

@@ -14,6 +14,7 @@ from optgrad.compiler import Phase, Rewriter
 from optgrad.sweeps.planning.run import Traced, trace
 from optgrad.sweeps.spec.task import (
     SPLIT_NAMES,
+    Generated,
     Task,
     check_alike,
     count_examples,
@@ -100,7 +101,10 @@ class TaskTracer:
         # The gradient is traced once, however many optimizers and values it is then used with.
         self._gradient = jax.jit(self._loss_and_gradient, static_argnums=0, inline=True)
         self.init_model = self._trace_init_model()
-        self.generated_batches = self._count_generated_batches() if callable(task.train) else 0
+        self.examples_per_step, self.generated_batches = task.batch_size or task.examples, 0
+        if callable(task.train):
+            self.examples_per_step = self._size_of_generated_batch()
+            self.generated_batches = self._count_generated_batches()
         while self._state.types and self._widens_state():
             self.init_model = self._trace_init_model()
 
@@ -157,12 +161,16 @@ class TaskTracer:
         inputs = INDEX, INDEX, self.init_model.outputs, self.batch_shapes(self.task.batch_size)
         return trace(loss, self.numbers, *inputs).agrees_with(trace(loss, self.numbers, *inputs))
 
-    def _count_generated_batches(self) -> int:
+    def _size_of_generated_batch(self) -> int:
         batch = _generated_batch(self.task.train)
         for split, data in self.task.splits.items():
             check_alike(SPLIT_NAMES[split], data, batch)
-        size = max([1, *(x.shape[0] for x in jax.tree.leaves(batch) if x.ndim)])
-        return max(math.ceil(_GENERATED_EXAMPLES / size), _FEWEST_GENERATED_BATCHES)
+        return max([1, *(x.shape[0] for x in jax.tree.leaves(batch) if x.ndim)])
+
+    def _count_generated_batches(self) -> int:
+        train = self.task.train
+        examples = train.evaluated_on if isinstance(train, Generated) else _GENERATED_EXAMPLES
+        return max(math.ceil(examples / self.examples_per_step), _FEWEST_GENERATED_BATCHES)
 
     def _widens_state(self) -> bool:
         def new_state(numbers: Any, seed: Any, t: Any, model: list[Any], data: Any) -> Any:

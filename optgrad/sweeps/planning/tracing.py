@@ -14,8 +14,8 @@ import optax
 
 from optgrad.compiler import Rewriter
 from optgrad.sweeps.planning.run import Carry, Run, Traced, trace
-from optgrad.sweeps.planning.task_tracing import INDEX, TaskTracer, scalar
-from optgrad.sweeps.records.memory import HEALTHY
+from optgrad.sweeps.planning.task_tracing import INDEX, TaskTracer
+from optgrad.sweeps.records.report import HEALTHY
 from optgrad.sweeps.spec.probes import Probes, observe
 from optgrad.transforms import driving
 from optgrad.transforms.leaves import float_leaves, restored
@@ -38,6 +38,7 @@ class RunTracer:
     numbers: Mapping[str, Any]
     batch_sizes: Sequence[int | None]
     probes: Probes
+    probe_every: int
 
     def __post_init__(self) -> None:
         self._state = StateTypes("The optimizer's state")
@@ -62,6 +63,13 @@ class RunTracer:
 
         traced = trace(init_optimizer, self.numbers, self.task.init_model.outputs)
         return dataclasses.replace(traced, outputs=self._carry)
+
+    def _when_due(self, probe: Callable[[], Any], t: jax.Array) -> Any:
+        """What the probes give, or zeros at a step that skips them."""
+        if self.probe_every == 1:
+            return probe()
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe))
+        return jax.lax.cond(t % self.probe_every == 0, probe, lambda: blank)
 
     def trace_steps(self, rewriter: Rewriter | None = None) -> dict[int | None, Traced]:
         """The step for each batch size. A rewriter sees the loss before it is differentiated."""
@@ -91,7 +99,8 @@ class RunTracer:
                 self._state.following(state),
                 jnp.where(has_failed, t, carry.diverged_at),
             )
-            probed = observe(
+            probe = functools.partial(
+                observe,
                 self.probes,
                 params=whole,
                 grads=grads,
@@ -101,7 +110,7 @@ class RunTracer:
                 step=t,
                 batch=batch,
             )
-            return new_carry, {k: scalar(f"The probe {k!r}", v) for k, v in probed.items()}
+            return new_carry, self._when_due(probe, t)
 
         numbers = {**self.task.numbers, **self.numbers}
         return {
@@ -149,6 +158,8 @@ class RunTracer:
             self._trace_eval_model(),
             task.evaluations,
             task.generated_batches,
+            task.examples_per_step,
+            self._state.paths,
             task.structure,
             task.task.has_state,
         )

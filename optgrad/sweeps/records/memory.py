@@ -1,104 +1,83 @@
 """What runs have recorded so far, with a row for each configuration and a column for each seed."""
 
+import copy
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from optgrad.sweeps.records.report import HEALTHY, NEVER, Kind, Report
 from optgrad.sweeps.spec.configs import Configs
 
-# What `diverged_at` holds for a run that has not diverged.
-HEALTHY = -1
 MARKS = ("diverged", "diverged_at", "pruned", "finished")
 
 
-@dataclasses.dataclass(eq=False)
-class Report:
-    """What some runs have recorded up to `step`. Every array has a row for each run.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outline:
+    """What is known of a sweep's records before anything has run.
 
     Attributes:
-        recorded: The steps that the columns of `metrics` belong to.
-        probes: A column for each update.
-        state: The leaves of each run's carry, only those of its model, or nothing.
-        stamps: In a store's file, what marks each run as belonging there.
+        lengths: The number of updates in each configuration's full run.
+        steps: The steps at which runs are evaluated.
+        probes: The largest shape that each probe's value has.
+        monitor: The metric by which a run's best evaluation is judged, if not the usual one.
+        examples: For each configuration, (step, examples seen) wherever its batch size changes, and
+            at both ends.
+        state_bytes: For each configuration, the size of the optimizer's state.
     """
 
-    rows: NDArray[np.intp]
-    seeds: NDArray[np.intp]
-    step: int
-    recorded: NDArray[np.int64]
-    metrics: dict[str, NDArray[Any]]
-    probes: dict[str, NDArray[Any]]
-    diverged_at: NDArray[np.int64]
-    state: list[NDArray[Any]]
-    stamps: NDArray[np.uint64] | None = None
+    configs: Configs
+    seeds: Sequence[int]
+    lengths: NDArray[np.int64]
+    steps: NDArray[np.int64]
+    metrics: Sequence[str]
+    dtype: Any
+    probes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    probe_every: int = 1
+    monitor: str | None = None
+    patience: int | None = None
+    examples: Sequence[Sequence[tuple[int, int]]] | None = None
+    state_bytes: Sequence[float] | None = None
 
-    @staticmethod
-    def joined(parts: "list[Report]") -> "Report":
-        """One report, without state, from several that agree in all but their runs."""
-        first = parts[0]
-        return Report(
-            np.concatenate([part.rows for part in parts]),
-            np.concatenate([part.seeds for part in parts]),
-            first.step,
-            first.recorded,
-            {k: np.concatenate([part.metrics[k] for part in parts]) for k in first.metrics},
-            {k: np.concatenate([part.probes[k] for part in parts]) for k in first.probes},
-            np.concatenate([part.diverged_at for part in parts]),
-            [],
-        )
 
-    def at_steps(self, steps: NDArray[np.int64]) -> "Report":
-        """The report with only some of its recorded steps."""
-        slots = np.searchsorted(self.recorded, steps)
-        metrics = {name: values[:, slots] for name, values in self.metrics.items()}
-        return dataclasses.replace(self, recorded=steps, metrics=metrics)
-
-    def take(self, runs: NDArray[Any]) -> "Report":
-        """A copy with only some of the runs."""
-        return Report(
-            self.rows[runs],
-            self.seeds[runs],
-            self.step,
-            self.recorded,
-            {name: values[runs] for name, values in self.metrics.items()},
-            {name: values[runs] for name, values in self.probes.items()},
-            self.diverged_at[runs],
-            [leaf[runs] for leaf in self.state],
-        )
+def corner(cells: tuple[Any, Any], values: NDArray[Any]) -> Any:
+    """Where some runs' probed values go in a table that may have room for more and larger ones."""
+    return *cells, *map(slice, values.shape[1:])
 
 
 class Records:
     """The results of a sweep, which fill up as reports arrive in any order.
 
     Attributes:
-        lengths: The number of updates in each configuration's full run.
-        steps: The steps that the last axis of each metric belongs to.
+        seeds: How many there are.
+        updates: The updates that the third axis of each probe belongs to.
         reached: How far each run has trained.
         cut_at: The step at which successive halving dropped each configuration, or 0.
     """
 
-    def __init__(
-        self,
-        configs: Configs,
-        seeds: int,
-        lengths: NDArray[np.int64],
-        steps: NDArray[np.int64],
-        names: tuple[Iterable[str], Iterable[str]],
-        dtype: Any,
-    ) -> None:
-        self.configs, self.seeds, self.lengths, self.steps = configs, seeds, lengths, steps
-        shape = configs.size, seeds
-        self.metrics = {name: np.full((*shape, len(steps)), np.nan, dtype) for name in names[0]}
-        self.probes = {name: np.full((*shape, steps[-1]), np.nan, dtype) for name in names[1]}
-        self.diverged_at = np.full(shape, HEALTHY)
+    def __init__(self, outline: Outline) -> None:
+        self.outline, self.configs, self.seeds = outline, outline.configs, len(outline.seeds)
+        self.lengths, self.steps = outline.lengths, outline.steps
+        self.updates = np.arange(0, self.steps[-1] if outline.probes else 0, outline.probe_every)
+        shape = self.configs.size, self.seeds
+
+        def blank(*own: int, dtype: Any = outline.dtype) -> NDArray[Any]:
+            return np.full((*shape, *own), np.nan, dtype)
+
+        self.metrics = {name: blank(len(self.steps)) for name in outline.metrics}
+        self.seconds = blank(len(self.steps), dtype=np.float32)
+        self.probes = {name: blank(len(self.updates), *own) for name, own in outline.probes.items()}
+        self.diverged_at, self.stopped_at = np.full(shape, HEALTHY), np.full(shape, NEVER)
         self.reached = np.zeros(shape, np.int64)
-        self.cut_at = np.zeros(configs.size, np.int64)
-        # For each run, the report that holds its latest state, and its row there.
+        self.cut_at = np.zeros(self.configs.size, np.int64)
+        self.has_state = np.zeros(shape, bool)
+        # For each run, the report that holds its latest checkpoints, and its row there.
         self._holders = np.full(shape, None, object)
         self._places = np.zeros(shape, np.intp)
+        # For each run, the slot that `final` reads, if that is not its last.
+        self._judged: NDArray[np.intp] | None = None
 
     @property
     def diverged(self) -> NDArray[np.bool_]:
@@ -106,7 +85,7 @@ class Records:
 
     @property
     def finished(self) -> NDArray[np.bool_]:
-        """Whether each run has ended, at its last step or by diverging."""
+        """Whether each run has ended: at its last step, for want of progress, or by diverging."""
         return np.asarray((self.reached == self.lengths[:, None]) | self.diverged)
 
     @property
@@ -115,8 +94,9 @@ class Records:
         return (self.cut_at > 0) & ~self.diverged.any(axis=1)
 
     @property
-    def has_state(self) -> NDArray[np.bool_]:
-        return self._holders.astype(bool)
+    def ends(self) -> NDArray[np.int64]:
+        """The last step of each run, if all goes well."""
+        return np.where(self.stopped_at == NEVER, self.lengths[:, None], self.stopped_at)
 
     def add(self, report: Report) -> None:
         """Take in a report, except for runs that are already known to have gone further."""
@@ -126,43 +106,63 @@ class Records:
             return
         cells = report.rows, report.seeds
         slots = np.searchsorted(self.steps, report.recorded)
-        for name, values in report.metrics.items():
-            self.metrics[name][report.rows[:, None], report.seeds[:, None], slots] = values
+        curves = [(self.metrics[name], values) for name, values in report.metrics.items()]
+        for table, values in [*curves, (self.seconds, report.seconds)]:
+            table[report.rows[:, None], report.seeds[:, None], slots] = values
             # Where runs differ in length, a shorter one's final value holds to the last step.
-            self.metrics[name][*cells, slots[-1] :] = values[:, -1:]
+            table[*cells, slots[-1] :] = values[:, -1:]
         for name, values in report.probes.items():
-            self.probes[name][*cells, : values.shape[1]] = values
-        self.diverged_at[cells], self.reached[cells] = report.diverged_at, report.step
-        holder = dataclasses.replace(report, metrics={}, probes={}) if report.state else None
-        self._holders[cells], self._places[cells] = holder, np.arange(len(report.rows))
+            self.probes[name][corner(cells, values)] = values
+        self.diverged_at[cells], self.stopped_at[cells] = report.diverged_at, report.stopped_at
+        self.reached[cells], self.has_state[cells] = report.step, Kind.STATE in report.checkpoints
+        self._holders[cells] = report.without_curves() if report.checkpoints else None
+        self._places[cells] = np.arange(len(report.rows))
 
-    def state(self, rows: NDArray[np.intp], seeds: NDArray[np.intp]) -> list[NDArray[Any]]:
-        """The stacked states of some runs, which must all have one."""
-        sources = zip(self._holders[rows, seeds], self._places[rows, seeds], strict=True)
-        runs = [[leaf[place] for leaf in holder.state] for holder, place in sources]
-        return [np.stack(leaves) for leaves in zip(*runs, strict=False)]
+    def held(self, row: int, seed: int) -> tuple[Report | None, int]:
+        """The report with a run's latest checkpoints, and the run's place in it."""
+        return self._holders[row, seed], int(self._places[row, seed])
 
     def cut(self, rows: NDArray[np.bool_], steps: NDArray[np.int64]) -> None:
         """Drop configurations at `steps`.
 
         Whatever a store knew of their later steps is forgotten, so that it cannot sway the result.
         """
-        failed_by_then = self.diverged & (self.diverged_at <= steps[:, None])
         self.cut_at[rows] = steps[rows]
-        for row in np.flatnonzero(rows & (self.reached > steps[:, None]).any(axis=1)):
-            for values in self.metrics.values():
+        has_more = (self.reached > steps[:, None]) | (self.stopped_at != NEVER)
+        for row in np.flatnonzero(rows & has_more.any(axis=1)):
+            for values in (*self.metrics.values(), self.seconds):
                 values[row, :, self.steps > steps[row]] = np.nan
             for values in self.probes.values():
-                values[row, :, steps[row] :] = np.nan
+                values[row, :, self.updates >= steps[row]] = np.nan
         self.reached[rows] = np.minimum(self.reached, steps[:, None])[rows]
-        self.diverged_at[rows[:, None] & ~failed_by_then] = HEALTHY
-        self._holders[rows] = None
+        for marks in (self.diverged_at, self.stopped_at):
+            marks[rows[:, None] & (marks > steps[:, None])] = NEVER
+        self._holders[rows], self.has_state[rows] = None, False
 
     def at(self, metric: str, steps: NDArray[np.int64]) -> NDArray[np.float64]:
         """A metric of every run, at one step for each configuration."""
         slots = np.searchsorted(self.steps, steps)
         return self.metrics[metric][np.arange(self.configs.size), :, slots].astype(float)
 
+    def best_slots(self, metric: str, sign: int) -> NDArray[np.intp]:
+        """Where each run first had its best value. `sign` makes lower better."""
+        return np.asarray(np.fmin(sign * self.metrics[metric], np.inf).argmin(axis=2))
+
+    def at_best(self, metric: str, sign: int) -> Self:
+        """A view in which each run's `final` values are those of its best evaluation."""
+        view = copy.copy(self)
+        view._judged = self.best_slots(metric, sign)
+        return view
+
     def final(self, metric: str) -> NDArray[np.float64]:
         """A metric of every run after its last update. NaN if the run did not get there."""
-        return self.at(metric, self.lengths)
+        if self._judged is None:
+            return self.at(metric, self.lengths)
+        values = np.take_along_axis(self.metrics[metric], self._judged[..., None], axis=2)[..., 0]
+        return np.where(self.finished, values.astype(float), np.nan)
+
+    def examples(self, row: int, steps: NDArray[np.int64]) -> NDArray[np.float64]:
+        """How many examples a configuration's runs have trained on after so many steps."""
+        if not (corners := self.outline.examples and self.outline.examples[row]):
+            return np.full(len(steps), np.nan)
+        return np.asarray(np.interp(steps, *np.transpose(corners)))

@@ -41,6 +41,29 @@ class Configs:
         """The values that some rows have on a numeric axis."""
         return np.asarray(self.axes[name].numbers[self.codes[name][rows]])
 
+    def keys(self, names: Collection[str]) -> list[tuple[int, ...]]:
+        """For each row, its codes on some axes."""
+        columns = [self.codes[name].tolist() for name in names]
+        return list(zip(*columns, strict=True)) if columns else [()] * self.size
+
+    def take(self, rows: NDArray[np.intp]) -> "Configs":
+        """The table of some rows, without the values and axes that only others have."""
+        axes, codes = {}, {}
+        for name, axis in self.axes.items():
+            column = self.codes[name][rows]
+            if len(present := np.setdiff1d(column, [UNUSED])):
+                axes[name] = Axis(
+                    *(tuple(x[i] for i in present) for x in (axis.labels, axis.values))
+                )
+                codes[name] = np.where(column == UNUSED, UNUSED, np.searchsorted(present, column))
+        return Configs(axes, codes, len(rows), self.is_grid, self.crossed)
+
+    def with_axis(self, name: str, axis: Axis, codes: NDArray[np.intp]) -> "Configs":
+        """The table with one more axis, or with one changed."""
+        return dataclasses.replace(
+            self, axes={**self.axes, name: axis}, codes={**self.codes, name: codes}
+        )
+
     def check_axis(self, name: str) -> None:
         if name not in self.axes:
             raise ValueError(f"There is no axis {name!r}. {suggest(name, self.axes)}")
@@ -91,7 +114,9 @@ def describe(labels: Mapping[str, Any]) -> str:
     )
 
 
-def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> None:
+def _check_names(
+    space: Space, factories: Mapping[str, Callable[..., Any]], inherited: Collection[str]
+) -> None:
     for name in space.axes.keys() & {"epochs", "seeds"}:
         raise ValueError(
             f"An axis cannot be called {name!r}: it would label runs with {name} that they do not "
@@ -99,7 +124,7 @@ def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> N
         )
     taken = {name for factory in factories.values() for name in taken_by(factory, space.axes)}
     for name in space.axes:
-        if name not in {*taken, "steps"}:
+        if name not in {*taken, *inherited, "steps"}:
             known = {p.name: None for f in factories.values() for p in keyword_parameters(f)}
             raise ValueError(
                 f"Neither the optimizer nor the task takes the axis {name!r}. "
@@ -113,8 +138,8 @@ def _check_names(space: Space, factories: Mapping[str, Callable[..., Any]]) -> N
                 raise ValueError(f"The {owner} needs {p.name!r}, but there is no such axis.")
 
 
-def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
-    """One table of all distinct rows in order of appearance, and where each table's rows went."""
+def stacked(tables: list[Configs]) -> Configs:
+    """One table with the rows of each in turn."""
     names = dict.fromkeys(name for table in tables for name in table.axes)
     axes = {n: joined_axis(n, [t.axes[n] for t in tables if n in t.axes]) for n in names}
 
@@ -124,20 +149,19 @@ def merge(tables: list[Configs]) -> tuple[Configs, list[NDArray[np.intp]]]:
         moves = np.append(axes[name].places_of(table.axes[name]), UNUSED)
         return np.asarray(moves[table.codes[name]])
 
-    sizes = [table.size for table in tables]
     codes = {name: np.concatenate([recoded(table, name) for table in tables]) for name in axes}
-    keys = (
-        zip(*(column.tolist() for column in codes.values()), strict=True)
-        if codes
-        else [()] * sum(sizes)
-    )
-    numbers: dict[tuple[int, ...], int] = {}
-    rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    first = np.unique(rows, return_index=True)[1]
-    codes = {name: column[first] for name, column in codes.items()}
     crossed = tuple(n for n in axes if all(n in t.crossed for t in tables if n in t.axes))
-    merged = Configs(axes, codes, len(first), all(table.is_grid for table in tables), crossed)
-    return merged, np.split(rows, np.cumsum(sizes)[:-1])
+    size, is_grid = sum(table.size for table in tables), all(table.is_grid for table in tables)
+    return Configs(axes, codes, size, is_grid, crossed)
+
+
+def _distinct(table: Configs) -> Configs:
+    """The table with each row where it first appears."""
+    first: dict[tuple[int, ...], int] = {}
+    for row, key in enumerate(table.keys(table.axes)):
+        first.setdefault(key, row)
+    codes = {name: column[list(first.values())] for name, column in table.codes.items()}
+    return dataclasses.replace(table, codes=codes, size=len(first))
 
 
 def tabulate(
@@ -145,8 +169,12 @@ def tabulate(
     optimizers: Mapping[Any, Callable[..., Any]],
     spaces: Mapping[Any, Space],
     optimizer_axis: Axis | None,
+    inherited: Mapping[Any, Collection[str]],
 ) -> Configs:
-    """List the configurations. An optimizer is not run again for an axis that it does not take."""
+    """List the configurations. An optimizer is not run again for an axis that it does not take.
+
+    `inherited` has, for each optimizer, the axes that choose which run it starts from.
+    """
     tables = []
     for position, (label, optimizer) in enumerate(optimizers.items()):
         space = spaces[label]
@@ -154,8 +182,9 @@ def tabulate(
         owners = {
             f"optimizer {k!r}" if optimizer_axis else "optimizer": v for k, v in sharing.items()
         }
-        _check_names(space, {"task": task, **owners})
-        used = {"steps", *taken_by(task, space.axes), *taken_by(optimizer, space.axes)}
+        _check_names(space, {"task": task, **owners}, {x for k in sharing for x in inherited[k]})
+        taken = {*taken_by(task, space.axes), *taken_by(optimizer, space.axes)}
+        used = {"steps", *taken, *inherited[label]}
         axes = {name: axis for name, axis in space.axes.items() if name in used}
         codes = space.positions(axes)
         size = len(next(iter(codes.values()), [None]))
@@ -164,7 +193,7 @@ def tabulate(
             axes = {"optimizer": optimizer_axis, **axes}
             codes["optimizer"] = np.full(size, position)
         tables.append(Configs(axes, codes, size, not space.sampled, crossed))
-    merged, _ = merge(tables)
+    merged = _distinct(stacked(tables))
     # Axes keep the order in which the user wrote them, whoever takes them.
     order = dict.fromkeys(["optimizer", *(n for space in spaces.values() for n in space.axes)])
     names = [name for name in order if name in merged.axes]

@@ -1,14 +1,19 @@
-"""Scalars that a sweep records at every update."""
+"""Numbers and small arrays that a sweep records as it trains."""
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
 
 from optgrad.transforms.leaves import Tree, global_norm
 
 Probes: TypeAlias = Mapping[str, Callable[..., Any]]
 
+# The most numbers that a probe gives at once.
+_MAX_VALUES = 2**16
 # What a probe can ask for, each with the other names that people give it.
 _OFFERED = {
     "params": (),
@@ -71,12 +76,38 @@ def named(probes: Probes | Iterable[Callable[..., Any]]) -> Probes:
     return dict(zip(names, functions, strict=True))
 
 
+def _flattened(name: str, value: Any) -> dict[str, jax.Array]:
+    """A probe's value as real arrays of at least single precision, one for each entry of a dict."""
+    if isinstance(value, Mapping):
+        parts = (_flattened(f"{name}_{key}", each) for key, each in value.items())
+        return {own: array for part in parts for own, array in part.items()}
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"The probe {name!r} must give a number, an array, a list of numbers or a dict of "
+            f"those, but gives a {type(value).__name__}."
+        ) from None
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"The probe {name!r} must be real, but is complex.")
+    if array.size > _MAX_VALUES:
+        raise ValueError(
+            f"The probe {name!r} has shape {array.shape}, and the limit is {_MAX_VALUES:,} "
+            "numbers. Reduce it, or take the weights from result.params()."
+        )
+    return {name: array.astype(jnp.promote_types(array.dtype, jnp.float32))}
+
+
 def observe(probes: Probes, **seen: Any) -> dict[str, Any]:
     """Call each probe on what its arguments name, or else on the parameters."""
     values: dict[str, Any] = {}
     for name, probe in probes.items():
         wanted = {k: seen[k] for k in inspect.signature(probe).parameters if k in seen}
         value = probe(**wanted) if wanted else probe(seen["params"])
-        is_dict = isinstance(value, Mapping)
-        values |= {f"{name}_{k}": v for k, v in value.items()} if is_dict else {name: value}
+        values |= _flattened(name, value)
     return values
+
+
+def probe_dims(name: str, shape: Sequence[int]) -> list[str]:
+    """What the results call the axes of a probe's value."""
+    return [f"{name}_index{axis if len(shape) > 1 else ''}" for axis in range(len(shape))]

@@ -138,6 +138,17 @@ def check_fits_types(task: "Task") -> None:
                 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Generated:
+    """A function from a key to a batch, which says how many examples measure its loss well."""
+
+    draw: Callable[[jax.Array], Tree]
+    evaluated_on: int
+
+    def __call__(self, key: jax.Array) -> Tree:
+        return self.draw(key)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Task:
     """What a sweep trains.

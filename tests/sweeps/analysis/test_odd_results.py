@@ -10,7 +10,8 @@ import pytest
 
 import optgrad as og
 from optgrad.cli import commands
-from optgrad.sweeps.records.memory import Records
+from optgrad.sweeps.records.checkpoints import Checkpoints
+from optgrad.sweeps.records.memory import Outline, Records
 from optgrad.sweeps.spec.axis import make_axis
 from optgrad.sweeps.spec.configs import tabulate
 from tests.toys import parabola, sgd, sweep
@@ -19,13 +20,21 @@ from tests.toys import parabola, sgd, sweep
 def recorded(spaces, loss, seeds=1, steps=(10,)):
     """A result with no training behind it: each run's loss is loss(**values), and NaN diverged."""
     names = make_axis("optimizer", list(spaces)) if len(spaces) > 1 else None
-    configs = tabulate(lambda: None, dict.fromkeys(spaces, lambda **_: None), spaces, names)
+    configs = tabulate(
+        lambda: None,
+        dict.fromkeys(spaces, lambda **_: None),
+        spaces,
+        names,
+        dict.fromkeys(spaces, ()),
+    )
     lengths = np.full(configs.size, steps[-1])
-    records = Records(configs, seeds, lengths, np.array(steps), (["train_loss"], []), np.float32)
+    records = Records(
+        Outline(configs, range(seeds), lengths, np.array(steps), ["train_loss"], "f4")
+    )
     losses = np.array([loss(**configs.values(row)) for row in range(configs.size)], float)
     records.metrics["train_loss"][:] = losses[:, None, None]
     records.reached[:], records.diverged_at[np.isnan(losses)] = steps[-1], 1
-    return og.Result(records, {})
+    return og.Result(Checkpoints(records, describe=None), {})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import optgrad as og
-from optgrad.sweeps.execution import engine
+from optgrad.sweeps.execution import keeping
 from tests import toys
 from tests.toys import adam, parabola, regression, sgd, sweep
 
@@ -140,7 +140,7 @@ def test_steps_to_a_target_keeps_never_distinct():
 
 def test_parameters_are_the_same_whether_kept_or_trained_again(result, monkeypatch):
     kept = result.params(optimizer="adam", lr=0.01, seed=1)
-    monkeypatch.setattr(engine, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(keeping, "_KEPT_BYTES", 0)
     again = sweep(regression(), adam, og.grid(lr=[1e-3, 0.01, 0.1, 1e6]), steps=30, seeds=3)
     np.testing.assert_allclose(again.params(lr=0.01, seed=1)["w"], kept["w"], rtol=1e-6)
     with pytest.raises(ValueError, match="diverged"):
@@ -200,7 +200,7 @@ def test_line_plots_draw_the_seed_means(result):
 
 @pytest.mark.parametrize("kept_bytes", [0, 2**28])
 def test_halving_continues_the_best_and_marks_the_rest(monkeypatch, kept_bytes):
-    monkeypatch.setattr(engine, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(keeping, "_KEPT_BYTES", kept_bytes)
     arguments = regression(), sgd, og.grid(lr=[*og.log_range(1e-4, 0.3, 15), 1e12])
     full = sweep(*arguments, steps=64, seeds=2, eval_every=4).data
     result = sweep(*arguments, steps=64, seeds=2, eval_every=4, prune=og.halving())

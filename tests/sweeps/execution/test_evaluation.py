@@ -10,7 +10,7 @@ import pytest
 from sklearn import metrics as reference
 
 import optgrad as og
-from optgrad.sweeps.execution import engine
+from optgrad.sweeps.execution import keeping
 from optgrad.sweeps.planning import hardware
 from tests import plain, toys
 from tests.toys import regression, sweep
@@ -232,7 +232,7 @@ def test_optimizers_with_conventions_of_their_own_equal_a_plain_loop(name, caplo
 
 
 def test_pruning_and_training_again_use_the_weights_to_evaluate(monkeypatch):
-    monkeypatch.setattr(engine, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(keeping, "_KEPT_BYTES", 0)
     task, space = regression(), og.grid(rate=[0.01, 0.03, 0.1, 0.3])
     result = sweep(task, schedule_free, space, steps=8, prune=og.halving(2, 1))
     loops = [

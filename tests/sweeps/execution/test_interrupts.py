@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import optgrad as og
-from optgrad.sweeps.records import store
+from optgrad.sweeps.records import files
 from tests.toys import parabola, sgd, start_python, sweep
 
 ENDLESS = """
@@ -64,8 +64,8 @@ def test_a_press_that_a_garbage_collection_swallows_still_counts(press):
 
 
 def test_presses_during_a_save_lose_nothing(press, tmp_path, monkeypatch):
-    write = store.write_reports
-    monkeypatch.setattr(store, "write_reports", lambda *both: [press(), press(), write(*both)])
+    write = files.write_reports
+    monkeypatch.setattr(files, "write_reports", lambda *both: [press(), press(), write(*both)])
     with pytest.raises(KeyboardInterrupt):
         sweep(parabola(), sgd, og.grid(lr=[0.1]), steps=1, store=tmp_path)
     assert og.load(tmp_path).is_complete

@@ -20,8 +20,8 @@ from sklearn.preprocessing import StandardScaler
 
 import optgrad as og
 from optgrad.compiler import Target
-from optgrad.sweeps.execution import engine, trainer
-from optgrad.sweeps.records import store
+from optgrad.sweeps.execution import engine
+from optgrad.sweeps.records import files, store
 from tests.toys import X, Y, adam, output_of, parabola, regression, start_python, sweep
 
 RATES = [0.01, 0.03, 0.1]
@@ -35,21 +35,6 @@ def stored(path, task=None, optimizer=adam, rates=RATES, **options):
 
 def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir() if file.suffix != ".lock"}
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The (row, seed, first step) of every run that is trained."""
-    runs, train = [], trainer.Trainer.train
-
-    def spy(self, chunk, report, until):
-        runs.extend(
-            (row, seed, report.step) for row, seed in zip(report.rows, report.seeds, strict=True)
-        )
-        return train(self, chunk, report, until)
-
-    monkeypatch.setattr(trainer.Trainer, "train", spy)
-    return runs
 
 
 def test_a_store_loads_and_is_not_computed_twice(tmp_path, trained):
@@ -224,8 +209,8 @@ def test_the_newer_manifest_serves(tmp_path, trained, name):
 def test_an_array_that_changed_in_place_is_never_trained_on(tmp_path, which, shape):
     x, scale = np.ones(4, np.float32), np.ones(shape, np.float32)
     task = og.Task(lambda key: 0.0, lambda w, x, key: jnp.mean((w - x * scale) ** 2), x)
-    stored(tmp_path, task)
-    resumed = stored(tmp_path, task)
+    stored(tmp_path, task, keep="nothing")
+    resumed = stored(tmp_path, task, keep="nothing")
     (x if which == "data" else scale)[...] = 9
     with pytest.raises(ValueError, match=f"{which} has changed since"):
         resumed.params()
@@ -277,7 +262,7 @@ def test_a_full_disk_stops_the_sweep_and_it_resumes_in_the_middle(tmp_path, monk
         # Keys and bfloat16 are the kinds of state that a file does not hold as they are.
         return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.adam(lr, mu_dtype=jnp.bfloat16))
 
-    expected, write, written = stored(None, optimizer=optimizer), store.write_reports, []
+    expected, write, written = stored(None, optimizer=optimizer), files.write_reports, []
 
     def fill_up(file, reports):
         written.append(reports)
@@ -288,7 +273,7 @@ def test_a_full_disk_stops_the_sweep_and_it_resumes_in_the_middle(tmp_path, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(engine, "_SNAPSHOT_SECONDS", -1e3)
-        patch.setattr(store, "write_reports", fill_up)
+        patch.setattr(files, "write_reports", fill_up)
         with pytest.raises(OSError, match="No space"):
             stored(tmp_path, optimizer=optimizer)
     assert not og.load(tmp_path).is_complete
