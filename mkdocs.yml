@@ -7,6 +7,7 @@ nav:
   - Recipes: recipes.md
   - Transforms: transforms.md
   - Sweeps: sweeps.md
+  - Longer runs: runs.md
   - Models: modules.md
   - Stores: stores.md
   - Newton: newton.md
