@@ -4,5 +4,15 @@ import subprocess
 import sys
 
 # Each gets a process of its own, so that none holds an accelerator's memory while another runs.
-for name in ("sweeps", "ablation", "features", "steps", "matrix_methods", "hessians", "newton"):
+for name in (
+    "sweeps",
+    "ablation",
+    "features",
+    "runs",
+    "tuning",
+    "steps",
+    "matrix_methods",
+    "hessians",
+    "newton",
+):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -13,13 +13,14 @@ from optgrad.second_order.hessian.matrix import hessian
 from optgrad.second_order.newton.minimization import minimize
 from optgrad.second_order.newton.solution import Solution, Status
 from optgrad.second_order.newton.stages import newton, scale_by_newton
+from optgrad.studies.tuning import tune
 from optgrad.sweeps.analysis.ranking import Best
 from optgrad.sweeps.planning.plan import Plan
 from optgrad.sweeps.planning.planner import plan
 from optgrad.sweeps.records.manifest import StoreError
 from optgrad.sweeps.result import Result
-from optgrad.sweeps.spec.halving import halving
 from optgrad.sweeps.spec.probes import grad_norm, update_norm
+from optgrad.sweeps.spec.pruning import halving
 from optgrad.sweeps.spec.sampling import log_uniform, random, sobol, uniform
 from optgrad.sweeps.spec.space import Space, grid, log_range
 from optgrad.sweeps.spec.task import Task
@@ -218,6 +219,7 @@ __all__ = [
     "testing",
     "tick",
     "trainable",
+    "tune",
     "uniform",
     "update_norm",
     "value_at",

@@ -48,7 +48,7 @@ class Result(Figures, HasCheckpoints):
 
     def _why_missing(self, labels: str, at: str) -> str:
         if self._plan:
-            return f"{labels} was at its best before it branched. Ask the result it started from."
+            return f"{labels} was at its best before it branched, and that model was not kept."
         if not self._checkpoints.manifest.blueprints:
             return "A store of format version 1 has no weights. Repeat the sweep for them."
         return (
@@ -86,12 +86,12 @@ class Result(Figures, HasCheckpoints):
         loaded result gives those in the store, as NumPy arrays in dicts, lists and tuples.
 
         Args:
-            seed: By default the first.
+            seed: By default the lowest.
             at: "last", or "best" to rank by the runs' best evaluations and give that model.
             **fixed: Values of some axes.
         """
         seeds = self._records.outline.seeds
-        seed = seeds[0] if seed is None else whole_number("seed", seed, 0)
+        seed = min(seeds) if seed is None else whole_number("seed", seed, 0)
         if seed not in seeds:
             raise ValueError(f"seed={seed} is out of range: the sweep has {list(seeds)}.")
         return self._models([seeds.index(seed)], at, fixed)[0]

@@ -21,10 +21,11 @@ from optgrad.sweeps.planning.interrupts import Interrupts
 from optgrad.sweeps.planning.plan import Plan, blank_records
 from optgrad.sweeps.planning.resuming import admitted
 from optgrad.sweeps.records.checkpoints import Checkpoints, read
+from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.records.store import Store
 from optgrad.sweeps.result import Result
-from optgrad.sweeps.spec.halving import Halving
 from optgrad.sweeps.spec.probes import Probes
+from optgrad.sweeps.spec.pruning import Halving
 from optgrad.sweeps.spec.settings import Keep
 from optgrad.sweeps.spec.space import Space
 from optgrad.sweeps.spec.task import Task
@@ -123,8 +124,20 @@ def run(
     """Carry out what `og.plan` returned, without tracing it again. `sweep` is the two in turn."""
     if not isinstance(plan, Plan):
         raise TypeError(f"run takes what og.plan returns, but got {plan!r}.")
-    records, is_first = blank_records(plan), jax.process_index() == 0
-    keeping = Keeping(plan, records, Keep(keep), has_store=store is not None)
+    with progress_bar(progress) as bar:
+        return carry_out(plan, blank_records(plan), store, Keep(keep), bar)
+
+
+def progress_bar(is_wanted: bool, kind: type = tqdm, **options: Any) -> Any:
+    is_shown = is_wanted and jax.process_index() == 0
+    return kind(unit=" updates", unit_scale=True, disable=not is_shown, **options)
+
+
+def carry_out(
+    plan: Plan, records: Records, store: str | os.PathLike[str] | None, keep: Keep, bar: Any
+) -> Result:
+    """Train what the records and the store lack of a plan."""
+    keeping = Keeping(plan, records, keep, has_store=store is not None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(plan.jax_settings())
         interrupts = stack.enter_context(Interrupts(are_deferred=True))
@@ -134,12 +147,11 @@ def run(
             opened = stack.enter_context(Store(Path(store), records, admit, keeping.worth_keeping))
             for report in hosts.from_first(opened.open):
                 records.add(report)
-            keeping.store = opened if is_first else None
+            keeping.store = opened if jax.process_index() == 0 else None
             # An interrupted engine leaves snapshots of the runs that were under way.
             stack.callback(lambda: keeping.take_in(engine.reports()))
         had_results = bool(records.finished.any())
-        bar = tqdm(unit=" updates", unit_scale=True, disable=not (progress and is_first))
-        with engine, bar:
+        with engine:
             train_rounds(plan, records, engine, keeping, bar)
         keeping.complete_store(had_results)
         if records.diverged.all() and not (group := plan.groups[0]).origin:

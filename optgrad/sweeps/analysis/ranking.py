@@ -29,7 +29,7 @@ class Best:
         metrics: The mean of every metric, the test split's included.
         on_edge: The axes on which it has the lowest or highest value of those it was chosen from,
             so that a better one may lie outside. A lowest value of 0 does not count, nor does an
-            infinite one.
+            infinite one. After `tune`, those on which it is within a twentieth of a range's end.
         next_to_divergence: The axes on which its neighbour among those values diverged.
     """
 
@@ -79,10 +79,15 @@ def choose_metric(
     return name, sign
 
 
+def mean_over_seeds(values: NDArray[Any]) -> NDArray[np.float64]:
+    """The means along the last axis, which may be of huge or infinite values."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(values.mean(axis=-1))
+
+
 def ranked(scores: NDArray[np.float64], rows: NDArray[np.intp]) -> NDArray[np.intp]:
     """The rows from the lowest mean score up, without those where any seed's score is NaN."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        means = scores[rows].mean(axis=1)
+    means = mean_over_seeds(scores[rows])
     order = np.argsort(means, kind="stable")[: np.count_nonzero(~np.isnan(means))]
     return np.asarray(rows[order])
 
@@ -175,6 +180,8 @@ def _surroundings(
         line, values = line[np.argsort(values)], np.sort(values)
         value = labels[name]
         is_at_an_end = value == values[-1] or value == values[0] != 0
+        if interval := configs.searched_interval(row, name):
+            is_at_an_end = interval.is_near_an_end(value)
         if values[0] < values[-1] and is_at_an_end and not math.isinf(value):
             on_edge.append(name)
         place = int(np.flatnonzero(line == row)[0])

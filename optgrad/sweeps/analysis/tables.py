@@ -151,8 +151,9 @@ def dataset(records: Records) -> xr.Dataset:
 
 
 def cost(records: Records) -> xr.Dataset:
-    """Each run's seconds, and each configuration's examples and bytes of state."""
+    """Each run's seconds and examples, and each configuration's bytes of state."""
     rows = range(records.configs.size)
+    steps = np.minimum(records.steps, records.ends[..., None])
     state_bytes = records.outline.state_bytes or [np.nan] * len(rows)
     # A run that has diverged takes no more time.
     seconds = np.where(
@@ -160,7 +161,7 @@ def cost(records: Records) -> xr.Dataset:
     )
     variables = {
         "seconds": (("seed", "step"), seconds),
-        "examples": (("step",), np.array([records.examples(row, records.steps) for row in rows])),
+        "examples": (("seed", "step"), np.array(list(map(records.examples, rows, steps)))),
         "state_bytes": ((), np.array(state_bytes, float)),
     }
     return labelled(records, variables)

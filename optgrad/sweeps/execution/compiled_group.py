@@ -88,19 +88,21 @@ class CompiledGroup:
             [step, *filter(None, [run.eval_model])],
             (carry, seeds, self.data["train"], order, _indices(), _indices(pace.pauses)),
             static=(pace,),
-            calls=self.group.steps if step is run.step else 1,
+            calls=self.group.workload.updates if step is run.step else self.group.workload.runs,
         )
 
     def _compile_start(self) -> Program | None:
         run, seeds = self.group.run, _indices(*self.layout.lead(BY_SEED))
-        if self.group.settings.fresh_state:
+        runs = self.group.workload.runs
+        origin = self.group.origin
+        if origin and (self.group.settings.fresh_state or origin.settings):
             model = self.layout.shapes(run.init_model.outputs, run.varies.model)
-            return self._compile(programs.start_optimizer, [run.init_optimizer], (model,))
-        if self.group.origin:
+            return self._compile(programs.start_optimizer, [run.init_optimizer], (model,), runs)
+        if origin:
             return None
         functions = [run.init_model, run.init_optimizer]
         # The runs of one seed share their first weights.
-        calls = 1 / self.layout.width.configs
+        calls = runs / self.layout.width.configs
         return self._compile(programs.start, functions, (seeds,), calls=calls)
 
     def _compile_evaluate(self, split: str) -> Program:
@@ -115,7 +117,7 @@ class CompiledGroup:
             [evaluation],
             (models, self.data[split]),
             static=(at_once, pauses),
-            calls=len(self.group.recorded),
+            calls=self.group.workload.evaluations,
         )
 
     def _compile(
@@ -123,10 +125,10 @@ class CompiledGroup:
         program: Callable[..., Any],
         traced: list[Traced],
         arguments: tuple[Any, ...],
+        calls: float,
         static: tuple[Any, ...] = (),
-        calls: float = 1,
     ) -> Program:
-        """Start compiling a program, whose first function each run will call so many times."""
+        """Start compiling a program, whose first function will be called so many times in all."""
         consts = jax.device_put([list(each.closed.consts) for each in traced], self.device)
         configs = self.layout.width.configs
 
@@ -136,7 +138,6 @@ class CompiledGroup:
                 for each in traced
             ]
 
-        runs = len(self.group.rows) * len(self.group.settings.seeds)
         future = programs.compile_program(
             program,
             static,
@@ -145,7 +146,7 @@ class CompiledGroup:
             (consts, numbers(np.arange(1)), *arguments),
             self.device,
             self.hardware.rewriter,
-            self.hardware.seconds(traced[0], runs * calls),
+            self.hardware.seconds(traced[0], calls),
             self._pool,
         )
         return Program(future, consts, numbers)

@@ -191,7 +191,7 @@ class Engine:
         self, trainer: Trainer, chunk: Chunk, report: Report, until: int, kinds: frozenset[Kind]
     ) -> None:
         group, runs = trainer.group, len(report.rows)
-        keeps_best = Kind.BEST in kinds and len(report.recorded) > 1
+        keeps_best = Kind.BEST in kinds and bool(group.settings.eval_every)
         in_flight = group.run.state_bytes + keeps_best * group.run.model_bytes
         in_flight += sum(x[0].nbytes for x in (*report.metrics.values(), *report.probes.values()))
         interval = (

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from optgrad.sweeps.analysis.ranking import choose_metric, ranked
 from optgrad.sweeps.execution.retraining import trained_again
 from optgrad.sweeps.planning.group import Group
-from optgrad.sweeps.planning.plan import Plan, by_row, in_units
-from optgrad.sweeps.records.checkpoints import cells_of
+from optgrad.sweeps.planning.plan import Plan, blank_records, by_row, in_units
+from optgrad.sweeps.planning.replanning import with_seeds
+from optgrad.sweeps.records.checkpoints import Cell, cells_of
+from optgrad.sweeps.records.files import Files, curve_files, weight_files
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.records.report import NEVER, Kind, Report
 from optgrad.sweeps.records.store import Store
@@ -28,7 +30,7 @@ _ASKED_FOR = {Keep.WEIGHTS: frozenset({Kind.LAST, Kind.BEST}), Keep.STATES: froz
 
 
 def _size(kind: Kind, group: Group) -> int:
-    if kind is Kind.BEST and len(group.recorded) == 1:
+    if kind is Kind.BEST and not group.settings.eval_every:
         return 0
     return group.run.state_bytes if kind is Kind.STATE else group.run.model_bytes
 
@@ -65,7 +67,7 @@ class Keeping:
         if self.keep is not Keep.WINNERS:
             return _ASKED_FOR.get(self.keep, frozenset())
         # An optimizer may have one winner by its last evaluation and another by its best.
-        parts, winners = self._by_optimizer(), 2 if len(self.records.steps) > 1 else 1
+        parts, winners = self._by_optimizer(), 2 if self.plan.settings.eval_every else 1
         kinds = self._fitting(
             _WINNERS_BYTES, lambda x: winners * sum(x[rows].max() for rows in parts)
         )
@@ -95,43 +97,21 @@ class Keeping:
         if self.store:
             self.store.add([x if x.is_snapshot else x.with_only(self._stored) for x in reports])
 
-    def worth_keeping(self) -> NDArray[np.bool_]:
+    def worth_keeping(self, records: Records | None = None) -> NDArray[np.bool_]:
         """The rows whose checkpoints the store wants: all, or those that win or still may."""
-        records = self.records
         if self.keep is not Keep.WINNERS:
-            return np.ones(records.configs.size, bool)
-        is_kept = ~records.finished.all(axis=1) & (records.cut_at == 0)
+            return np.ones(self.plan.configs.size, bool)
+        is_kept = ~self.records.finished.all(axis=1) & (self.records.cut_at == 0)
+        records = records or self.records
         usual, usual_sign = choose_metric(records.metrics, None, None)
         monitor, sign = choose_metric(records.metrics, records.outline.monitor, None)
         at_best = sign * records.at_best(monitor, sign).final(monitor)
         for scores in (usual_sign * records.final(usual), at_best):
             for rows in self._by_optimizer():
-                is_kept[ranked(scores, rows)[:1]] = True
+                # Of rows that tie, `og.load` picks the one that the store has had longest.
+                as_stored = rows[np.argsort(self.store.files.rows[rows])] if self.store else rows
+                is_kept[ranked(scores, as_stored)[:1]] = True
         return np.asarray(is_kept)
-
-    def _missing(self, store: Store) -> NDArray[np.bool_]:
-        """The finished runs that lack a checkpoint which the store should have."""
-        records = self.records
-        best = records.steps[
-            records.best_slots(*choose_metric(records.metrics, records.outline.monitor, None))
-        ]
-        starts = np.array(by_row(self.plan, lambda group: group.start.step or -1))[:, None]
-        is_wanted = self.worth_keeping()[:, None] & records.finished
-        steps = {
-            Kind.LAST: np.where(records.diverged, NEVER, records.ends),
-            # A diverged run is not worth the time, and a branch cannot go back before its start.
-            Kind.BEST: np.where(records.diverged | (best <= starts), NEVER, best),
-            Kind.STATE: np.where(records.diverged, NEVER, records.lengths[:, None]),
-        }
-        lacks = {kind: is_wanted & (steps[kind] != NEVER) for kind in self._stored}
-        for report in store.weight_reports():
-            for place, cell in enumerate(cells_of(report)):
-                for kind, is_lacking in lacks.items():
-                    is_state = kind is Kind.STATE
-                    is_lacking[cell] &= (
-                        report.checkpoint(place, steps[kind][cell], is_state) is None
-                    )
-        return np.asarray(np.logical_or.reduce(list(lacks.values())))
 
     def complete_store(self, had_results: bool) -> None:
         """Leave the store with the checkpoints that it should have, and no others of this call.
@@ -141,12 +121,49 @@ class Keeping:
         if not (store := self.store) or not self._stored:
             return
         store.trim_weights()
-        manifest = store.files.manifest
-        is_whole = self.records.reached.size == manifest.replaced_by.count(0) * len(manifest.seeds)
+        plan, records, files = self.plan, self.records, store.files
+        is_whole = records.reached.size == files.manifest.replaced_by.count(0) * len(
+            files.manifest.seeds
+        )
         # A call that only reads a part of the store has a winner of no interest to the store.
-        is_due = self._has_trained or is_whole or self.keep is not Keep.WINNERS
-        if had_results and is_due and (missing := self._missing(store)).any():
-            cells = [(row, seed) for row, seed in np.argwhere(missing).tolist()]
-            for report in trained_again(self.plan, cells, self._stored):
-                store.add_weights(report)
-                store.flush()
+        if self.keep is Keep.WINNERS and not (self._has_trained or is_whole):
+            return
+        if len(files.manifest.seeds) > records.seeds and not plan.groups[0].origin:
+            plan = with_seeds(plan, files.manifest.seeds)
+            records, files = (
+                blank_records(plan),
+                dataclasses.replace(files, seeds=files.manifest.seeds),
+            )
+            for _, report in files.read(curve_files(files.directory)):
+                records.add(
+                    files.as_seen(report).at_steps(np.intersect1d(report.recorded, records.steps))
+                )
+        elif not had_results:
+            return
+        is_wanted = self.worth_keeping(records)[:, None] & records.finished & ~records.diverged
+        if cells := _lacking(plan, records, files, is_wanted, self._stored):
+            for report in trained_again(plan, cells, self._stored):
+                files.write("weights", [files.as_stored(report.without_curves())])
+
+
+def _lacking(
+    plan: Plan, records: Records, files: Files, is_wanted: NDArray[np.bool_], kinds: frozenset[Kind]
+) -> list[Cell]:
+    """The wanted runs for which the store lacks one of these kinds of checkpoint."""
+    monitor = choose_metric(records.metrics, records.outline.monitor, None)
+    steps = {
+        Kind.LAST: records.ends,
+        Kind.BEST: records.steps[records.best_slots(*monitor)],
+        Kind.STATE: np.broadcast_to(records.lengths[:, None], is_wanted.shape),
+    }
+    # A branch cannot go back to before its start.
+    starts = np.array(by_row(plan, lambda group: group.start.step or NEVER))[:, None]
+    lacks = {kind: is_wanted & (steps[kind] > starts) for kind in kinds}
+    for _, stored in files.read(weight_files(files.directory), sets_damage_aside=True):
+        report = files.as_seen(stored)
+        for place, cell in enumerate(cells_of(report)):
+            for kind, is_lacking in lacks.items():
+                is_lacking[cell] &= (
+                    report.checkpoint(place, steps[kind][cell], kind is Kind.STATE) is None
+                )
+    return [(row, seed) for row, seed in np.argwhere(sum(lacks.values())).tolist()]

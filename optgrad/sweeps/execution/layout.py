@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def key(self) -> Hashable:
-        return self.width, self.storage, tuple(jax.tree.leaves(self.varies))
+        return self.width, self.storage, tuple(map(self.grid, jax.tree.leaves(self.varies)))
 
     def grid(self, tags: Tags) -> tuple[int, int]:
         """How many seeds and configurations an array has values for."""

@@ -35,7 +35,7 @@ class Recorder:
     Whatever a run records after it diverges is NaN. After it is stopped, its last values hold.
 
     Attributes:
-        best: Has the model of each run's best evaluation, if that is wanted.
+        best: Has the model of each run's best regular evaluation, if that is wanted.
         stopped: Has the last model of each run that is stopped.
     """
 
@@ -51,12 +51,15 @@ class Recorder:
             report.metrics, self._group.settings.monitor, None
         )
         self._seconds = np.fmax.reduce(report.seconds, axis=1, initial=0).astype(float)
-        self._lowest, self._lowest_regular = _Lowest(len(report.rows)), _Lowest(len(report.rows))
+        self._lowest = _Lowest(len(report.rows))
         if report.step:
             past = report.recorded[report.recorded <= report.step]
-            scores = self._sign * report.metrics[self._monitor][:, : len(past)]
-            self._lowest.steps_after(scores, past)
-            self._is_out_of_patience(scores, past)
+            self._best_steps(report.metrics[self._monitor][:, : len(past)], past)
+
+    def _best_steps(self, values: NDArray[Any], steps: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Take in values of the monitored metric. Those of irregular evaluations do not count."""
+        scores = np.where(self._group.settings.is_regular(steps), self._sign * values, np.nan)
+        return self._lowest.steps_after(scores, steps)
 
     def _series(self, values: Any, length: int, rank: int = 0) -> NDArray[Any]:
         return chunks.series(self._layout, self.chunk, values, length, rank)
@@ -81,19 +84,6 @@ class Recorder:
         seen = chunks.per_run(self._layout, self.chunk, carry.diverged_at, BY_RUN)
         self.report.diverged_at = np.where(self.report.is_running, seen, self.report.diverged_at)
 
-    def _is_out_of_patience(self, scores: NDArray[Any], steps: NDArray[np.int64]) -> Any:
-        """For each run and step, whether the run has gone too long without a better score."""
-        group, settings = self._group, self._group.settings
-        if not (settings.patience and settings.eval_every):
-            return np.zeros(scores.shape, bool)
-        # The other evaluations depend on what else is in the sweep.
-        is_regular = steps % settings.eval_every == 0
-        best = self._lowest_regular.steps_after(np.where(is_regular, scores, np.nan), steps)
-        waited = steps - np.maximum(best, group.start.state_since)
-        return (
-            (waited >= settings.patience * settings.eval_every) & is_regular & (steps < group.steps)
-        )
-
     def add_evaluations(
         self, outputs: dict[str, Any], is_finite: Any, models: list[Any], slots: slice
     ) -> None:
@@ -117,13 +107,21 @@ class Recorder:
         for name, values in metrics.items():
             own = report.metrics[name][:, slots]
             np.copyto(own, np.where(is_alive, values, np.nan), where=~was_stopped[:, None])
-        scores = np.where(is_alive, self._sign * metrics[self._monitor], np.nan)
-        if self._group.settings.patience:
-            self._stop(self._is_out_of_patience(scores, steps) & is_alive, models, slots)
-            scores[~self._is_alive(steps - 1)] = np.nan
+        if self._keeps_best or self._group.settings.patience:
+            self._watch(np.where(is_alive, metrics[self._monitor], np.nan), is_alive, models, slots)
+
+    def _watch(self, values: Any, is_alive: Any, models: list[Any], slots: slice) -> None:
+        """Stop the runs that are out of patience, and keep the models that are the best so far."""
+        group, report, steps = self._group, self.report, self.report.recorded[slots]
+        best, last = self._best_steps(values, steps), np.full(len(values), len(steps) - 1)
+        if group.settings.patience:
+            is_due = group.settings.is_out_of_patience(steps, best.clip(group.start.state_since))
+            is_due &= is_alive & (steps < group.steps)
+            self._stop(is_due, models, slots)
+            last = np.where(is_due.any(axis=1), is_due.argmax(axis=1), last)
         if self._keeps_best:
-            best = self._lowest.steps_after(scores, steps)[:, -1]
-            is_new = best >= steps[0]
+            best = best[np.arange(len(best)), last]
+            is_new = (best >= steps[0]) & is_alive[:, 0]
             self.best.keep(models, np.where(is_new, np.searchsorted(steps, best), NONE))
             report.best_at = np.where(is_new, best, report.best_at)
 
@@ -145,4 +143,6 @@ class Recorder:
         for name, log in logs.items():
             table = self.report.probes[name][:, first:last]
             is_alive = self._is_alive(np.arange(first, last) * settings.probe_every)
-            table[is_alive] = self._series(log, last - first, table.ndim - 2)[is_alive]
+            values = self._series(log, last - first, table.ndim - 2)
+            # A probe of a short last batch may be smaller than the others.
+            table[tuple(map(slice, values.shape))][is_alive] = values[is_alive]

@@ -6,28 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.analysis.ranking import choose_metric, ranked
+from optgrad.sweeps.analysis.ranking import choose_metric, mean_over_seeds, ranked
 from optgrad.sweeps.execution import hosts
 from optgrad.sweeps.execution.engine import Engine, Round
 from optgrad.sweeps.execution.keeping import Keeping
 from optgrad.sweeps.planning.plan import Plan, by_row
 from optgrad.sweeps.records.memory import Records
-from optgrad.sweeps.spec.halving import Halving
+from optgrad.sweeps.spec.pruning import Cutoff, Halving
 
 
 def _survivors(
-    records: Records, alive: NDArray[np.bool_], steps: NDArray[np.int64], prune: Halving
+    records: Records, alive: NDArray[np.bool_], steps: NDArray[np.int64], prune: Halving | Cutoff
 ) -> NDArray[np.bool_]:
-    """The best of each optimizer's configurations that are still alive, judged at `steps`."""
+    """The configurations that go on, of those that are still alive, judged at `steps`."""
     metric, sign = choose_metric(records.metrics, prune.metric, prune.maximize)
     scores, kept = sign * records.at(metric, steps), np.zeros_like(alive)
+    has_failed = (records.diverged & (records.diverged_at <= steps[:, None])).any(axis=1)
+    if isinstance(prune, Cutoff):
+        return np.asarray(alive & ~has_failed & ~(mean_over_seeds(scores) > prune.limits))
     for rows in records.configs.by_optimizer(np.flatnonzero(alive)):
         order, quota = ranked(scores, rows), math.ceil(len(rows) / prune.factor)
         kept[order[:quota]] = True
         # Where the scores cannot fill the places, or are all alike, there is no ground for a cut.
         if len(order) < quota or (len(order) > 1 and (scores[order] == scores[order[0]]).all()):
-            has_failed = records.diverged[rows] & (records.diverged_at[rows] <= steps[rows, None])
-            kept[rows[~has_failed.any(axis=1)]] = True
+            kept[rows[~has_failed[rows]]] = True
     return kept
 
 

@@ -158,7 +158,12 @@ class Trainer:
     def _first_carry(self, chunk: Chunk, report: Report) -> Any:
         run, varies, start = self.group.run, self._layout.varies, self.compiled.start
         if Kind.STATE in report.checkpoints:
-            return self._restored(chunk, report, Kind.STATE, run.init_optimizer.outputs, varies)
+            carry = self._restored(chunk, report, Kind.STATE, run.init_optimizer.outputs, varies)
+            if start and (origin := self.group.origin) and origin.settings:
+                fresh = start(chunk, carry.model)
+                for place in origin.settings:
+                    carry.optimizer[place] = fresh.optimizer[place]
+            return carry
         assert start, "Only a branch that takes over its parent's state has no such program."
         if self.group.origin:
             model = self._restored(chunk, report, Kind.LAST, run.init_model.outputs, varies.model)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from optgrad.compiler import NO_TAGS, Tags
 from optgrad.sweeps.analysis.ranking import choose_metric
 from optgrad.sweeps.planning import mapping
 from optgrad.sweeps.planning.describing import blueprint_of
-from optgrad.sweeps.planning.fitting import fitting
+from optgrad.sweeps.planning.fitting import fitting, settings_in_state
 from optgrad.sweeps.planning.group import Group, Origin
 from optgrad.sweeps.planning.identity import identities, short_digest
 from optgrad.sweeps.planning.run import BY_RUN
@@ -20,6 +21,14 @@ from optgrad.sweeps.planning.trunk import Trunk
 from optgrad.sweeps.records.checkpoints import Cell, Checkpoints, Leaves
 from optgrad.sweeps.records.report import HEALTHY, NEVER, Kind, Report
 from optgrad.sweeps.spec.configs import describe
+
+
+def _stopping_rule(settings: Mapping[str, Any]) -> list[Any] | None:
+    return (
+        [settings[x] for x in ("patience", "eval_every", "monitor")]
+        if settings["patience"]
+        else None
+    )
 
 
 @dataclasses.dataclass
@@ -34,6 +43,8 @@ class _Branching:
     def __post_init__(self) -> None:
         self._records, self._blueprint = self.trunk.records, blueprint_of(self.group.source)
         self._cells: list[Cell] = list(zip(self.rows.tolist(), self.seeds.tolist(), strict=True))
+        group = self.group
+        self._identities = identities(group, group.source, group.columns, len(group.rows))
         self._fitting = functools.cache(self._fitting_from)
 
     def _refuse(self, is_at_fault: NDArray[np.bool_], problem: str) -> None:
@@ -72,23 +83,24 @@ class _Branching:
         )
         return self._stacked(found, kind is Kind.STATE)
 
-    def _is_measured_alike(self) -> NDArray[np.bool_]:
-        """For each run, whether its parent was evaluated on the same data by the same code."""
-        group, theirs = self.group, self.trunk.manifest.identities
-        ours = identities(group, group.source, group.columns, len(group.rows))
-        seeds = len(self.rows) // len(group.rows)
+    def _is_measured_alike(self, metric: str) -> NDArray[np.bool_]:
+        """For each run, whether its parent got a metric from the same data by the same code."""
+        parts = "data", "loss" if metric.startswith("train_") else "held_out"
+        seeds, theirs = len(self.rows) // len(self.group.rows), self.trunk.manifest.identities
         same = [
-            np.repeat(ours[x], seeds) == np.array(theirs[x])[self.rows] for x in ("data", "loss")
+            np.repeat(self._identities[x], seeds) == np.array(theirs[x])[self.rows] for x in parts
         ]
         return np.asarray(same[0] & same[1])
 
-    def _copy_curves(self, report: Report, is_alike: NDArray[np.bool_]) -> None:
+    def _copy_curves(self, report: Report) -> None:
         records, settings, parents = self._records, self.group.settings, (self.rows, self.seeds)
         past = report.recorded[report.recorded <= report.step]
         _, ours, theirs = np.intersect1d(past, records.steps, return_indices=True)
         for name in report.metrics.keys() & records.metrics.keys():
             values = records.metrics[name][parents][:, theirs]
-            report.metrics[name][:, ours] = np.where(is_alike[:, None], values, np.nan)
+            report.metrics[name][:, ours] = np.where(
+                self._is_measured_alike(name)[:, None], values, np.nan
+            )
         report.seconds[:, ours] = records.seconds[parents][:, theirs]
         report.seconds[:, len(past)] = records.seconds[*parents, -1]
         probed = np.arange(0, report.step, settings.probe_every)
@@ -97,15 +109,32 @@ class _Branching:
             if name in records.probes and records.probes[name].shape[3:] == table.shape[2:]:
                 table[:, ours] = records.probes[name][parents][:, theirs]
 
-    def _keep_stopped(self, report: Report, is_alike: NDArray[np.bool_]) -> None:
-        """Leave the runs stopped whose patience ran out in the trunk."""
-        report.stopped_at = self._records.stopped_at[self.rows, self.seeds]
-        is_stopped, settings = report.stopped_at != NEVER, self.group.settings
-        self._refuse(
-            is_stopped & ~(is_alike & (settings.patience is not None)),
-            "was stopped for want of progress, and its optimizer's state is gone. Pass patience= "
-            "to leave it stopped, or fresh_state=True to go on from its weights.",
+    def _best_steps(self, report: Report) -> NDArray[np.int64]:
+        """The step of each run's best regular evaluation so far."""
+        settings = self.group.settings
+        name, sign = choose_metric(report.metrics, settings.monitor, None)
+        scores = np.where(settings.is_regular(report.recorded), sign * report.metrics[name], np.nan)
+        scores = np.fmin(scores, np.inf)
+        steps = report.recorded[scores.argmin(axis=1)]
+        return np.asarray(np.where(scores.min(axis=1) < np.inf, steps, NEVER))
+
+    def _keep_stopped(self, report: Report, best_at: NDArray[np.int64]) -> None:
+        """Stop the runs whose patience ran out in the trunk, at its last step or before."""
+        settings, stopped_at = self.group.settings, self._records.stopped_at[self.rows, self.seeds]
+        is_alike = self._is_measured_alike(choose_metric(report.metrics, settings.monitor, None)[0])
+        is_alike &= _stopping_rule(settings._asdict()) == _stopping_rule(
+            self.trunk.manifest.settings
         )
+        self._refuse(
+            (stopped_at != NEVER) & ~is_alike,
+            "was stopped for want of progress, and its optimizer's state is gone. Pass the same "
+            "patience, eval_every and monitor to leave it stopped, or fresh_state=True to go on "
+            "from its weights.",
+        )
+        since = np.maximum(best_at, self.group.start.state_since)
+        is_due = is_alike & report.is_running & settings.is_out_of_patience(report.step, since)
+        report.stopped_at = np.where(is_due & (stopped_at == NEVER), report.step, stopped_at)
+        is_stopped = report.stopped_at != NEVER
         if is_stopped.any():
             report.checkpoints[Kind.LAST] = self._required(Kind.LAST, is_stopped)
             is_later = is_stopped[:, None] & (report.recorded > report.stopped_at[:, None])
@@ -113,12 +142,9 @@ class _Branching:
             for ours, theirs in [*tables, (report.seconds, self._records.seconds)]:
                 np.copyto(ours, theirs[self.rows, self.seeds, -1:], where=is_later)
 
-    def _take_best(self, report: Report) -> None:
+    def _take_best(self, report: Report, steps: NDArray[np.int64]) -> None:
         """Take over the models of the best evaluations so far, where the trunk has them."""
-        name, sign = choose_metric(report.metrics, self.group.settings.monitor, None)
-        scores = np.fmin(sign * report.metrics[name], np.inf)
-        steps = report.recorded[scores.argmin(axis=1)]
-        wanted = self._steps(scores.min(axis=1) < np.inf, steps)
+        wanted = self._steps(steps != NEVER, steps)
         if found := self.trunk.kept(wanted, is_state=False):
             report.best_at = np.where([cell in found for cell in self._cells], steps, NEVER)
             report.checkpoints[Kind.BEST] = self._stacked(found, with_state=False)
@@ -129,14 +155,15 @@ class _Branching:
         for place in {self.trunk.manifest.blueprint_of[row] for row in self.rows}:
             self._fitting(place, not is_fresh)
         self._refuse(~self._records.finished[parents], "was pruned or is unfinished. Leave it out.")
-        report, is_alike = self.group.blank_report(members, seeds, dtype), self._is_measured_alike()
+        report = self.group.blank_report(members, seeds, dtype)
         report.diverged_at = self._records.diverged_at[parents]
-        self._copy_curves(report, is_alike)
-        self._take_best(report)
+        self._copy_curves(report)
+        best_at = self._best_steps(report)
+        self._take_best(report, best_at)
         if is_fresh:
             report.checkpoints[Kind.LAST] = self._required(Kind.LAST, report.is_running)
         else:
-            self._keep_stopped(report, is_alike)
+            self._keep_stopped(report, best_at)
             healthy = np.full(len(members), HEALTHY, np.int32)
             report.checkpoints[Kind.STATE] = [
                 *self._required(Kind.STATE, report.is_running),
@@ -156,12 +183,14 @@ def branched(group: Group, trunk: Trunk, parents: NDArray[np.intp], dtype: Any) 
     members, seeds = np.indices((len(group.rows), len(columns))).reshape(2, -1)
     branching = _Branching(group, trunk.checkpoints, parents[group.rows[members]], columns[seeds])
     report = branching.report(members, seeds, dtype)
-    if group.settings.fresh_state:
-        first = mapping.first_tags(run, [BY_RUN] * len(run.init_model.outputs))
-    else:
+    first, own = mapping.first_tags(run, [BY_RUN] * len(run.init_model.outputs)), []
+    if not group.settings.fresh_state:
         tags = [_varies_by(leaf[report.is_running]) for leaf in report.checkpoints[Kind.STATE]]
-        first = jax.tree.structure(run.init_optimizer.outputs).unflatten(tags)
-    of_all = {k: v for k, v in manifest.settings.items() if k.startswith("jax") or k == "patience"}
-    digests = [short_digest([manifest.identity(row), of_all]) for row in parents[group.rows]]
+        fresh, first, own = first, jax.tree.structure(first).unflatten(tags), settings_in_state(run)
+        for place in own:
+            first.optimizer[place] = fresh.optimizer[place]
+    of_jax = {name: value for name, value in manifest.settings.items() if name.startswith("jax")}
+    shared = [of_jax, _stopping_rule(manifest.settings)]
+    digests = [short_digest([manifest.identity(row), shared]) for row in parents[group.rows]]
     run = dataclasses.replace(run, varies=mapping.carry_tags(run, first))
-    return dataclasses.replace(group, run=run, origin=Origin(report, digests))
+    return dataclasses.replace(group, run=run, origin=Origin(report, digests, own))

@@ -14,16 +14,26 @@ from optgrad.sweeps.records.report import HEALTHY, NEVER, Report
 from optgrad.sweeps.spec.settings import Settings, Start
 
 
+class Workload(NamedTuple):
+    """How much a group's programs will do in all, which decides how hard to optimize them."""
+
+    runs: float
+    updates: float
+    evaluations: float
+
+
 class Origin(NamedTuple):
     """What a group's runs take over from those that they start from.
 
     Attributes:
         report: Their past and their checkpoints, member by member and within that seed by seed.
         digests: For each member, the identity of the configuration that it starts from.
+        settings: The leaves of the optimizer's state that a run sets for itself.
     """
 
     report: Report
     digests: list[str]
+    settings: list[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +46,7 @@ class Group:
         reasons: For each numeric one of those, why it is not traced.
         columns: The traced values of each row.
         source: The run as its code is written.
+        general: The same, rewritten for any values of its traced axes.
         run: The run that is trained.
         closed_over: The NumPy arrays that the code reads from its closures, with their digests.
         steps: The number of updates.
@@ -50,6 +61,7 @@ class Group:
     columns: Columns
     data: Data
     source: Run
+    general: Run
     run: Run
     closed_over: list[tuple[Any, str]]
     width: Width
@@ -58,6 +70,7 @@ class Group:
     settings: Settings
     trace_plain: Callable[[Mapping[str, Any]], Run]
     start: Start
+    workload: Workload
     recorded: NDArray[np.int64] = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     origin: Origin | None = None
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from optgrad import compiler
 from optgrad.sweeps.planning.agreement import Agreement
 from optgrad.sweeps.planning.collector import collector_paused
-from optgrad.sweeps.planning.group import Group
+from optgrad.sweeps.planning.group import Group, Workload
 from optgrad.sweeps.planning.hardware import Hardware
-from optgrad.sweeps.planning.preparing import prepared
+from optgrad.sweeps.planning.preparing import for_columns, prepared
 from optgrad.sweeps.planning.run import Columns, Run
 from optgrad.sweeps.planning.task_cache import TaskCache
 from optgrad.sweeps.planning.task_tracing import TaskTracer
@@ -25,7 +25,9 @@ from optgrad.sweeps.spec.arguments import given, taken_by
 from optgrad.sweeps.spec.axis import Axis
 from optgrad.sweeps.spec.configs import Configs, describe
 from optgrad.sweeps.spec.lengths import asks_for_length, told_length
+from optgrad.sweeps.spec.pruning import Halving
 from optgrad.sweeps.spec.settings import Settings, Start
+from optgrad.sweeps.spec.task import Task
 
 # A whole number up to this is exact whether it is traced as an integer or as a float.
 _LARGEST_EXACT = 2**24
@@ -100,13 +102,13 @@ class _Grouper:
         codes = self.configs.codes
         optimizer = self.optimizers[codes["optimizer"][row] if "optimizer" in codes else 0]
         if asks_for_length(optimizer) and "total_steps" not in values:
-            optimizer = told_length(optimizer, self.batches(row)[0] - self.start.state_since)
+            steps, _ = self.batches(self.tasks.task(self.configs.values(row)), values)
+            optimizer = told_length(optimizer, steps - self.start.state_since)
         return [given(factory, values) for factory in (self.tasks.make_task, optimizer)]
 
-    def batches(self, row: int) -> tuple[int, int | None]:
-        """The row's number of updates, and the size of its last batch."""
-        values = self.configs.values(row)
-        return self.settings.batches(self.tasks.task(values), values.get("steps"), self.start)
+    def batches(self, task: Task, values: Mapping[str, Any]) -> tuple[int, int | None]:
+        """A run's number of updates, and the size of its last batch."""
+        return self.settings.batches(task, values.get("steps"), self.start)
 
     def columns(self, rows: NDArray[np.intp], names: Any) -> Columns:
         return {name: self.configs.column(name, rows) for name in names}
@@ -114,7 +116,8 @@ class _Grouper:
     def tracer(
         self, row: int, task: TaskTracer, optimizer: Any, numbers: Mapping[str, Any]
     ) -> RunTracer:
-        sizes, settings = dict.fromkeys([task.task.batch_size, self.batches(row)[1]]), self.settings
+        _, last_batch = self.batches(task.task, self.configs.values(row))
+        sizes, settings = dict.fromkeys([task.task.batch_size, last_batch]), self.settings
         own = {name: numbers[name] for name in taken_by(optimizer, numbers)}
         return RunTracer(task, optimizer, own, list(sizes), settings.probes, settings.probe_every)
 
@@ -192,11 +195,13 @@ class _Grouper:
         if seeds > 1:
             tracer.task.check_init_is_seeded()
         columns = self.columns(rows, {**tracer.task.numbers, **tracer.numbers})
-        steps, last_batch = self.batches(rows[0])
+        steps, last_batch = self.batches(task, self.configs.values(rows[0]))
         evaluations = len(rows) * seeds * settings.evaluations({steps})
-        run = prepared(source, tracer, columns, self.hardware, evaluations)
+        general = prepared(source, tracer, self.hardware, evaluations)
+        data = self.tasks.data(self.configs.values(rows[0]))
+        run = for_columns(general, columns, data, settings, self.hardware.rewriter)
         planned = len(rows)
-        if settings.prune and self.hardware.is_cpu:
+        if isinstance(settings.prune, Halving) and self.hardware.is_cpu:
             # One program serves every round if it is narrow enough for the last.
             survivors = math.ceil(planned / settings.prune.factor**settings.prune.rounds)
             planned = max(survivors, min(planned, _NARROWEST_PRUNED))
@@ -206,8 +211,9 @@ class _Grouper:
             static,
             {name: reason for name, reason in reasons.items() if name in static},
             columns,
-            self.tasks.data(self.configs.values(rows[0])),
+            data,
             source,
+            general,
             run,
             compiler.closed_over_arrays([each.closed for each in source.functions]),
             self.hardware.width(run, planned, seeds, task.examples, settings.chunk_size),
@@ -216,6 +222,7 @@ class _Grouper:
             settings,
             functools.partial(self.trace_plain, rows[0]),
             self.start,
+            Workload(len(rows) * seeds, len(rows) * seeds * (steps - self.start.step), evaluations),
         )
 
     def objections(self, rows: NDArray[np.intp], traced: list[str], reason: str) -> dict[str, str]:

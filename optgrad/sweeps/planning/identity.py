@@ -4,7 +4,6 @@ They are taken from the code as it is written, with each configuration's own val
 do not depend on which axes are traced, or on how the run is rewritten.
 """
 
-import dataclasses
 import hashlib
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +39,13 @@ def _of_code(functions: Iterable[Traced], extra: Any, columns: Columns, count: i
 
 def identities(group: Group, run: Run, columns: Columns, count: int) -> dict[str, list[str]]:
     """For each part but "start", a digest for each of `count` rows with these traced values."""
-    names = {"init": None, "loss": [run.metrics, run.generated_batches], "step": [*run.probes]}
+    held_out = [name for name in run.metrics if not name.startswith("train_")]
+    names = {
+        "init": None,
+        "loss": [run.metrics, run.generated_batches],
+        "held_out": held_out,
+        "step": [*run.probes],
+    }
     return {
         "data": [short_digest(group.data.digests)] * count,
         "batch_size": [str(group.data.batch_size)] * count,
@@ -62,7 +67,7 @@ def shared_settings(plan: Plan) -> dict[str, Any]:
         "steps": settings.steps,
         "epochs": settings.epochs,
         "eval_every": settings.eval_every,
-        "prune": settings.prune and dataclasses.asdict(settings.prune),
+        "prune": settings.prune and settings.prune.setting,
         "probes": sorted(settings.probes),
         "probe_every": settings.probe_every,
         "patience": settings.patience,

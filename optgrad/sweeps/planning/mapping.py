@@ -28,6 +28,12 @@ def counts_by_itself(run: Run, place: int) -> bool:
     return not _propagate(run.step, BY_RUN, BY_RUN, carry, batch)[0].optimizer[place]
 
 
+def starts_from_model(run: Run, place: int) -> bool:
+    """Whether the first value of a leaf of the optimizer's state depends on the weights."""
+    first = first_tags(run, [BY_SEED] * len(run.init_model.outputs))
+    return bool(first.optimizer[place] >= BY_SEED)
+
+
 def first_tags(run: Run, model: list[Tags]) -> Carry:
     """What each leaf of a new carry varies by, given that of its model."""
     return _propagate(run.init_optimizer, model)  # type: ignore[no-any-return]

@@ -55,17 +55,14 @@ def _matching_values(name: str, optimizer: Any, lacking: Manifest, having: Manif
     return set.intersection(*found) if found else set()
 
 
-def _default(name: str, optimizer: Any, plan: Plan) -> _Value | None:
+def default_of(name: str, optimizer: Any, plan: Plan) -> Axis | None:
+    """The default of the task's or an optimizer's argument, as an axis of one value."""
     optimizers = plan.optimizers
-    has_own = optimizer is not ALL and optimizer in optimizers
-    for function in [
-        plan.tasks.make_task,
-        *([optimizers[optimizer]] if has_own else optimizers.values()),
-    ]:
+    functions = [optimizers[optimizer]] if optimizer in optimizers else optimizers.values()
+    for function in (plan.tasks.make_task, *functions):
         for each in keyword_parameters(function):
             if each.name == name and each.default is not each.empty:
-                axis = make_axis(name, [each.default])
-                return axis.labels[0], number_in(axis.values[0])
+                return make_axis(name, [each.default])
     return None
 
 
@@ -93,12 +90,17 @@ def _with_axis(
     name: str, optimizer: Any, lacking: Manifest, having: Manifest, plan: Plan
 ) -> Manifest | None:
     """`lacking` with the value that an optimizer's rows had on the axis, if that can be told."""
-    rows = current_rows(lacking, optimizer).tolist()
+    rows = (
+        list(range(lacking.configs.size))
+        if optimizer is ALL
+        else current_rows(lacking, optimizer).tolist()
+    )
     if name == "steps":
         lengths = {row: (lacking.lengths[row], lacking.lengths[row]) for row in rows}
         return _filled(lacking, name, dict(lengths), having)
     values = _matching_values(name, optimizer, lacking, having)
-    if len(values) != 1 and (default := _default(name, optimizer, plan)):
+    if len(values) != 1 and (axis := default_of(name, optimizer, plan)):
+        default = axis.labels[0], number_in(axis.values[0])
         values = {default} & values if values else {default}
     return (
         _filled(lacking, name, dict.fromkeys(rows, *values), having) if len(values) == 1 else None

@@ -181,6 +181,7 @@ def blank_records(plan: Plan) -> Records:
         plan.environment["float"],
         plan.probes,
         settings.probe_every,
+        settings.eval_every,
         settings.monitor,
         settings.patience,
         by_row(plan, lambda group: group.examples),

@@ -31,9 +31,9 @@ from optgrad.sweeps.records.memory import MARKS
 from optgrad.sweeps.spec.arguments import taken_by
 from optgrad.sweeps.spec.axis import make_axis
 from optgrad.sweeps.spec.configs import Configs, tabulate
-from optgrad.sweeps.spec.halving import Halving
 from optgrad.sweeps.spec.lengths import asks_for_length, check_lengths, told_length
 from optgrad.sweeps.spec.probes import Probes, named, probe_dims
+from optgrad.sweeps.spec.pruning import Halving
 from optgrad.sweeps.spec.settings import Settings, Start, seeds_of
 from optgrad.sweeps.spec.space import RESERVED, Space
 from optgrad.sweeps.spec.task import SPLIT_NAMES, Task, whole_number
@@ -67,7 +67,7 @@ def _fitted(hardware: Hardware, group: Group) -> Hardware:
     return dataclasses.replace(hardware, workers=max(1, min(hardware.workers, fitting)))
 
 
-def _with_common_steps(groups: list[Group], trunk: Trunk | None) -> list[Group]:
+def with_common_steps(groups: list[Group], trunk: Trunk | None) -> list[Group]:
     """The groups in the order of their rows, each also evaluated wherever a shorter one stops."""
     every, longest = groups[0].settings.eval_every, max(group.steps for group in groups)
     stops = [stop for group in groups for stop in group.stops]
@@ -221,7 +221,7 @@ def plan(
             with under(jax_config):
                 diagnosis.check_infinities(group, tasks.task(configs.values(group.rows[0])))
             groups.append(group)
-    groups = _with_common_steps(groups, trunk)
+    groups = with_common_steps(groups, trunk)
     by_label = dict(zip(axis.labels if axis else [None], functions, strict=True))
     planned = Plan(configs, settings, tuple(groups), hardware, tasks, by_label, jax_config)
     _check_fits(planned.result_bytes)

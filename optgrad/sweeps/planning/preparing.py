@@ -16,7 +16,9 @@ from optgrad.compiler import UNMAPPABLE, Phase, Rewriter, Storage
 from optgrad.sweeps.planning import mapping
 from optgrad.sweeps.planning.hardware import Hardware
 from optgrad.sweeps.planning.run import Columns, Run, Traced, trace
+from optgrad.sweeps.planning.task_cache import Data
 from optgrad.sweeps.planning.tracing import RunTracer
+from optgrad.sweeps.spec.settings import Settings
 
 # Cutting takes time, so it waits for the budget. Once it is due, smaller blocks run faster.
 _BLOCKS_PER_BUDGET = 4
@@ -112,26 +114,31 @@ def _without_probes(step: Traced) -> Traced:
     return dataclasses.replace(step, closed=closed, outputs=(carry, {}))
 
 
-def prepared(
-    run: Run, tracer: RunTracer, columns: Columns, hardware: Hardware, evaluations: int
-) -> Run:
-    """The run for the configurations in `columns`. Only the rounding of its results differs.
+def prepared(run: Run, tracer: RunTracer, hardware: Hardware, evaluations: int) -> Run:
+    """The run, rewritten for any values of its traced axes. Only its rounding differs.
 
     `evaluations` is how many of them there will be in all, which decides what is worth compiling.
     """
-    rewriter, task = hardware.rewriter, tracer.task.task
+    rewriter = hardware.rewriter
     run = _with_rewritten_loss(run, tracer, rewriter)
     run = _changed(run, lambda x: dataclasses.replace(x, closed=compiler.for_any_device(x.closed)))
     with jax.set_mesh(None):
         run = _changed(run, functools.partial(_rewritten, rewriter, Phase.UNMAPPED))
-        run = _with_whole_evaluations(run, hardware, evaluations)
+        return _with_whole_evaluations(run, hardware, evaluations)
+
+
+def for_columns(
+    run: Run, columns: Columns, data: Data, settings: Settings, rewriter: Rewriter
+) -> Run:
+    """The prepared run, for the configurations that have these values."""
+    with jax.set_mesh(None):
         run = _changed(run, lambda each: _with_numbers(each, columns))
         run = _changed(run, functools.partial(_rewritten, rewriter, Phase.RUN))
     largest_weight = max(leaf.size for leaf in run.init_model.outputs)
-    storage = rewriter.storage(run.step.closed, task.batch_size or task.examples, largest_weight)
+    storage = rewriter.storage(run.step.closed, data.batch_size or data.examples, largest_weight)
     if any(each.primitives & UNMAPPABLE for each in run.functions):
         # A mutable array cannot be rearranged.
         storage = Storage()
-    unprobed = _without_probes(run.step) if tracer.probe_every > 1 else None
+    unprobed = _without_probes(run.step) if settings.probe_every > 1 else None
     varies = mapping.carry_tags(run)
     return dataclasses.replace(run, storage=storage, varies=varies, unprobed=unprobed)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from optgrad.sweeps.planning.describing import manifest_of
 from optgrad.sweeps.planning.group import Group
 from optgrad.sweeps.planning.identity import identities
-from optgrad.sweeps.planning.new_axes import ALL, aligned, current_rows
+from optgrad.sweeps.planning.new_axes import ALL, aligned, current_rows, default_of
 from optgrad.sweeps.planning.plan import Plan, largest_shapes
-from optgrad.sweeps.planning.run import Run
+from optgrad.sweeps.planning.run import Columns, Run
 from optgrad.sweeps.records.manifest import COLUMNS, PARTS, Manifest, StoreError
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.spec.configs import describe, stacked
@@ -65,32 +65,62 @@ def _witness(stored: Manifest, static: dict[str, Any], group: Group) -> int | No
     return None
 
 
+def _first_change(
+    stored: Manifest, row: int, group: Group, run: Run, columns: Columns
+) -> str | None:
+    digests = identities(group, run, columns, 1)
+    return next((x for x, own in digests.items() if own != [stored.identities[x][row]]), None)
+
+
 def _changed_part(stored: Manifest, row: int, group: Group) -> str | None:
     """What differs if the group's code, given a stored row's values, is not that row's."""
     values = {name: stored.numbers[name][row] for name in group.columns}
     columns = {name: np.array([value]) for name, value in values.items()}
-
-    def change(run: Run) -> str | None:
-        digests = identities(group, run, columns, 1)
-        return next((x for x, own in digests.items() if own != [stored.identities[x][row]]), None)
-
-    found = change(group.source)
+    found = _first_change(stored, row, group, group.source, columns)
     # The code may treat that plain value, such as 0, in a way of its own, or now refuse it.
     with contextlib.suppress(Exception):
-        found = found and change(group.trace_plain(values))
+        found = found and _first_change(stored, row, group, group.trace_plain(values), {})
     return found
+
+
+def _values_of(stored: Manifest, row: int, plan: Plan) -> dict[str, Any]:
+    """What a stored row's labels stand for, as far as the store or the new sweep can say."""
+    labels = stored.configs.labels(row)
+    optimizer, values = labels.pop("optimizer", None), {}
+    for name, label in labels.items():
+        axes = filter(None, [default_of(name, optimizer, plan), plan.configs.axes.get(name)])
+        known = {
+            x: value for axis in axes for x, value in zip(axis.labels, axis.values, strict=True)
+        }
+        number = stored.numbers[name][row]
+        values[name] = known.get(label, label) if number is None else number
+    return values
+
+
+def _check_at_other_values(stored: Manifest, plan: Plan, group: Group) -> Iterator[_Finding]:
+    """Check a group against its optimizer's first stored row, if its code takes those values."""
+    for row in current_rows(stored, group.static.get("optimizer", ALL))[:1]:
+        with contextlib.suppress(Exception):
+            run = group.trace_plain(_values_of(stored, row, plan))
+            yield _finding(stored.configs.labels(row), _first_change(stored, row, group, run, {}))
 
 
 def _findings(
     stored: Manifest, new: Manifest, plan: Plan, rows: NDArray[np.intp]
-) -> Iterator[_Finding]:
-    for own in np.flatnonzero(rows != _ABSENT).tolist():
-        yield _check_row(stored, rows[own], new, own)
+) -> list[_Finding]:
+    found = [_check_row(stored, rows[x], new, x) for x in np.flatnonzero(rows != _ABSENT).tolist()]
+    unchecked = []
     for group in (group for group in plan.groups if (rows[group.rows] == _ABSENT).all()):
         labels = new.configs.labels(group.rows[0])
         static = {name: label for name, label in labels.items() if name not in group.columns}
-        if (witness := _witness(stored, static, group)) is not None:
-            yield _finding(static, _changed_part(stored, witness, group))
+        if (witness := _witness(stored, static, group)) is None:
+            unchecked.append(group)
+        else:
+            found.append(_finding(static, _changed_part(stored, witness, group)))
+    for group in unchecked:
+        if all(each.optimizer != group.static.get("optimizer", ALL) for each in found):
+            found += _check_at_other_values(stored, plan, group)
+    return found
 
 
 def _edited(findings: list[_Finding]) -> list[Any]:
@@ -102,9 +132,7 @@ def _edited(findings: list[_Finding]) -> list[Any]:
     if ALL in differences:
         raise StoreError(differences[ALL])
     if not findings:
-        raise StoreError(
-            "it has no optimizer or compiled-in value in common to check the code against"
-        )
+        raise StoreError("it has nothing in common with this call to check the code against")
     if differences.keys() >= {each.optimizer for each in findings}:
         raise StoreError(
             f"{differences[findings[0].optimizer]}. To edit an optimizer, pass it beside a stored "

@@ -161,7 +161,8 @@ class Run:
         training = [self.init_optimizer, *self.steps.values(), self.eval_model]
         return {
             "init": [self.init_model],
-            "loss": list(self.evaluations.values()),
+            "loss": [self.evaluations["train"]],
+            "held_out": [each for split, each in self.evaluations.items() if split != "train"],
             "step": [each for each in training if each],
         }
 

@@ -35,7 +35,12 @@ class Trunk:
         is_alone = len({labels.get("optimizer") for labels in rows}) == 1
         for labels in rows:
             if "steps" in labels:
-                labels[_TRUNK_LENGTH] = labels.pop("steps")
+                # A trunk that is itself a branch may have the name already.
+                name = _TRUNK_LENGTH
+                label = labels.pop("steps")
+                while name in labels:
+                    labels[name], label, name = label, labels[name], f"earlier_{name}"
+                labels[name] = label
             if is_alone:
                 labels.pop("optimizer", None)
         return rows

@@ -52,9 +52,19 @@ def skeleton(node: Tree, place_of: Callable[[Any], int | None]) -> Any:
         return {type(node).__name__: parts}
     # A dict's keys may be numbers, which JSON allows only as values.
     keys = [getattr(path[0], "key", None) for path, _ in children]
-    is_plain = isinstance(node, Mapping) and all(type(key) in (int, str) for key in keys)
-    names = keys if is_plain else [name_of(path) for path, _ in children]
-    return {"dict": [[name, part] for name, part in zip(names, parts, strict=True)]}
+    if isinstance(node, Mapping) and all(type(key) in (int, str) for key in keys):
+        return {"dict": [[key, part] for key, part in zip(keys, parts, strict=True)]}
+    names = [name_of(path) for path, _ in children]
+    # Flax puts an array in a box, whose only field has no name.
+    if names == [""]:
+        return parts[0]
+    return {
+        "dict": [
+            [int(name) if name.isdecimal() else name, part]
+            for name, part in zip(names, parts, strict=True)
+            if part not in (None, {"dict": []})
+        ]
+    }
 
 
 def _filled(form: Any, leaves: list[Any]) -> Tree:

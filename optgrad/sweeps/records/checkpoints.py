@@ -68,12 +68,14 @@ class Checkpoints:
         """The same, with those trained again that can be."""
         found = self.kept(steps, kind is Kind.STATE)
         missing = steps.keys() - found.keys()
-        for report in self.train_again(missing, [kind]) if missing and self.train_again else []:
+        kinds = [Kind.LAST, kind] if kind is Kind.BEST else [kind]
+        for report in self.train_again(missing, kinds) if missing and self.train_again else []:
             for place, cell in enumerate(cells_of(report)):
+                leaves = report.checkpoint(place, steps[cell], kind is Kind.STATE)
                 # Rounding may move the best evaluation to another step, that was all but as good.
-                step = report.best_at[place] if kind is Kind.BEST else steps[cell]
-                if step >= 0 and (leaves := report.checkpoint(place, step, kind is Kind.STATE)):
-                    found[cell] = leaves
+                if not leaves and kind is Kind.BEST and report.best_at[place] >= 0:
+                    leaves = report.checkpoint(place, report.best_at[place], is_state=False)
+                found |= {cell: leaves} if leaves else {}
         return found
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.records.blueprint import Blueprint
 from optgrad.sweeps.records.memory import Outline
-from optgrad.sweeps.spec.axis import Axis
+from optgrad.sweeps.spec.axis import Axis, Interval
 from optgrad.sweeps.spec.configs import Configs
 
 FORMAT_VERSION = 2
@@ -21,6 +21,7 @@ PARTS = {
     "batch_size": "the task's batch size has changed",
     "init": "the task's initial parameters have changed",
     "loss": "the task's loss or metrics have changed",
+    "held_out": "the task's loss or metrics have changed",
     "step": "the optimizer has changed, or a probe, or the task's loss in training mode",
     "start": "the runs in start_from have changed",
 }
@@ -102,11 +103,13 @@ class Manifest:
         return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in texts), "<u8")
 
     def to_json(self) -> dict[str, Any]:
+        searched = self.configs.searched
         configs = {
             "labels": {name: list(axis.labels) for name, axis in self.configs.axes.items()},
             "codes": {name: codes.tolist() for name, codes in self.configs.codes.items()},
             "is_grid": self.configs.is_grid,
             "crossed": list(self.configs.crossed),
+            "searched": searched and [[*x[:2], *dataclasses.astuple(x[2])] for x in searched],
         }
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         blueprints = list(map(dataclasses.asdict, self.blueprints))
@@ -115,13 +118,14 @@ class Manifest:
     @classmethod
     def from_json(cls, fields: dict[str, Any], version: int) -> Self:
         fields = _from_version_1(fields) if version == 1 else fields
-        table = fields["configs"]
+        table, searched = fields["configs"], fields["configs"]["searched"]
         configs = Configs(
             {name: Axis(tuple(labels), tuple(labels)) for name, labels in table["labels"].items()},
             {name: np.array(codes, np.intp) for name, codes in table["codes"].items()},
             len(fields["lengths"]),
             table["is_grid"],
             tuple(table["crossed"]),
+            None if searched is None else tuple((a, b, Interval(*x)) for a, b, *x in searched),
         )
         blueprints = list(map(Blueprint.from_json, fields["blueprints"]))
         fields = fields | {"configs": configs, "blueprints": blueprints}
@@ -139,6 +143,7 @@ class Manifest:
             self.environment["float"],
             self.probes,
             self.settings["probe_every"],
+            self.settings["eval_every"],
             self.settings["monitor"],
             self.settings["patience"],
             self.examples,
@@ -149,7 +154,7 @@ class Manifest:
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
     rows = len(fields["lengths"])
     return fields | {
-        "configs": fields["configs"] | {"crossed": []},
+        "configs": fields["configs"] | {"crossed": [], "searched": None},
         "seeds": list(range(fields["seeds"])),
         "probes": {name: [] for name in fields["probes"]},
         "settings": fields["settings"] | {"probe_every": 1, "monitor": None, "patience": None},

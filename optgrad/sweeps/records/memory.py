@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.records.report import HEALTHY, NEVER, Kind, Report
 from optgrad.sweeps.spec.configs import Configs
+from optgrad.sweeps.spec.settings import is_regular
 
 MARKS = ("diverged", "diverged_at", "pruned", "finished")
 
@@ -36,6 +37,7 @@ class Outline:
     dtype: Any
     probes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     probe_every: int = 1
+    eval_every: int | None = None
     monitor: str | None = None
     patience: int | None = None
     examples: Sequence[Sequence[tuple[int, int]]] | None = None
@@ -118,6 +120,14 @@ class Records:
         self._holders[cells] = report.without_curves() if report.checkpoints else None
         self._places[cells] = np.arange(len(report.rows))
 
+    def take_over(self, earlier: "Records", rows: NDArray[np.intp]) -> None:
+        """Copy the records of a sweep with the same steps and seeds, whose rows are `rows` here."""
+        marks = ("seconds", "diverged_at", "stopped_at", "reached", "_holders", "_places")
+        for name in marks:
+            getattr(self, name)[rows] = getattr(earlier, name)
+        for name, values in earlier.metrics.items():
+            self.metrics[name][rows] = values
+
     def held(self, row: int, seed: int) -> tuple[Report | None, int]:
         """The report with a run's latest checkpoints, and the run's place in it."""
         return self._holders[row, seed], int(self._places[row, seed])
@@ -145,8 +155,14 @@ class Records:
         return self.metrics[metric][np.arange(self.configs.size), :, slots].astype(float)
 
     def best_slots(self, metric: str, sign: int) -> NDArray[np.intp]:
-        """Where each run first had its best value. `sign` makes lower better."""
-        return np.asarray(np.fmin(sign * self.metrics[metric], np.inf).argmin(axis=2))
+        """Where each run first had its best value, of those at regular steps and at its end."""
+        is_own = is_regular(self.steps, self.outline.eval_every) | (
+            self.steps == self.lengths[:, None]
+        )
+        scores = np.where(is_own[:, None], sign * self.metrics[metric], np.nan)
+        best = np.fmin(scores, np.inf).argmin(axis=2)
+        # With no value at all, the end's NaN stands.
+        return np.asarray(np.where(np.isnan(scores).all(axis=2), len(self.steps) - 1, best))
 
     def at_best(self, metric: str, sign: int) -> Self:
         """A view in which each run's `final` values are those of its best evaluation."""
@@ -164,5 +180,5 @@ class Records:
     def examples(self, row: int, steps: NDArray[np.int64]) -> NDArray[np.float64]:
         """How many examples a configuration's runs have trained on after so many steps."""
         if not (corners := self.outline.examples and self.outline.examples[row]):
-            return np.full(len(steps), np.nan)
+            return np.full(steps.shape, np.nan)
         return np.asarray(np.interp(steps, *np.transpose(corners)))

@@ -25,7 +25,7 @@ class Kind(enum.StrEnum):
 
     # The model as it was last evaluated.
     LAST = "last"
-    # The model at the run's best evaluation.
+    # The model at the best of the run's regular evaluations.
     BEST = "best"
     # The carry, from which training can go on.
     STATE = "state"

@@ -20,7 +20,6 @@ from optgrad.sweeps.records.files import (
     Files,
     curve_files,
     read_manifest,
-    weight_files,
     write_manifest,
 )
 from optgrad.sweeps.records.manifest import Manifest, StoreError
@@ -149,21 +148,16 @@ class Store:
                 self._write("snapshot", [report])
             else:
                 self._pending.append(report.with_only(()))
-                self.add_weights(report)
+                self._add_weights(report)
         now = time.monotonic()
         longest_wait = np.clip(_FLUSH_SHARE * (now - self._opened), *_FLUSH_SECONDS)
         if now - self._flushed > longest_wait or self._pending_bytes > _PENDING_BYTES:
             self.flush()
 
-    def add_weights(self, report: Report) -> None:
+    def _add_weights(self, report: Report) -> None:
         if report.checkpoints and report.step == report.recorded[-1]:
             self._pending_weights.append(report.without_curves())
             self._pending_bytes += size_of(jax.tree.leaves(report.checkpoints))
-
-    def weight_reports(self) -> list[Report]:
-        """Which of the sweep's runs have weights in the store, without those weights."""
-        stored = self.files.read(weight_files(self._directory), sets_damage_aside=True)
-        return [self.files.as_seen(report) for _, report in stored]
 
     def trim_weights(self) -> None:
         """Write the winners again without the beaten runs that share their files."""

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+# So much of a range, at each end, counts as its edge.
+_EDGE_SHARE = 0.05
+
 
 @dataclasses.dataclass(frozen=True)
 class Interval:
@@ -18,6 +21,17 @@ class Interval:
     low: float
     high: float
     is_logarithmic: bool
+
+    def value_at(self, share: Any) -> Any:
+        """The value that lies so far along the range, from 0 to 1."""
+        if self.is_logarithmic:
+            return self.low * (self.high / self.low) ** share
+        return self.low + (self.high - self.low) * share
+
+    def is_near_an_end(self, value: float) -> bool:
+        """Whether a better value may lie outside. Nothing lies below an end of 0."""
+        is_low = self.low != 0 and value < self.value_at(_EDGE_SHARE)
+        return bool(is_low or value > self.value_at(1 - _EDGE_SHARE))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

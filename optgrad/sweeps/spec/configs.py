@@ -1,6 +1,7 @@
 """The table of distinct configurations in a sweep, and which function takes which axis."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optgrad.sweeps.spec.arguments import keyword_parameters, suggest, taken_by
-from optgrad.sweeps.spec.axis import Axis, is_same, joined_axis, plain
+from optgrad.sweeps.spec.axis import Axis, Interval, is_same, joined_axis, plain
 from optgrad.sweeps.spec.space import Space
 
 UNUSED = -1
@@ -20,7 +21,7 @@ class Configs:
 
     `codes[name][row]` is the position of the row's value on that axis, or `UNUSED` where the
     row's optimizer does not take the axis. `crossed` has the axes of a grid that multiplies sampled
-    points.
+    points. If a search chose the rows, `searched` has (optimizer, axis, range) for its intervals.
     """
 
     axes: Mapping[str, Axis]
@@ -28,6 +29,7 @@ class Configs:
     size: int
     is_grid: bool
     crossed: tuple[str, ...] = ()
+    searched: tuple[tuple[Any, str, Interval], ...] | None = None
 
     def values(self, row: int) -> dict[str, Any]:
         """The row's hyperparameters, as they were given."""
@@ -40,6 +42,10 @@ class Configs:
     def column(self, name: str, rows: NDArray[np.intp]) -> NDArray[Any]:
         """The values that some rows have on a numeric axis."""
         return np.asarray(self.axes[name].numbers[self.codes[name][rows]])
+
+    def searched_interval(self, row: int, name: str) -> Interval | None:
+        wanted = self.labels(row).get("optimizer"), name
+        return next((each[2] for each in self.searched or () if each[:2] == wanted), None)
 
     def keys(self, names: Collection[str]) -> list[tuple[int, ...]]:
         """For each row, its codes on some axes."""
@@ -56,7 +62,7 @@ class Configs:
                     *(tuple(x[i] for i in present) for x in (axis.labels, axis.values))
                 )
                 codes[name] = np.where(column == UNUSED, UNUSED, np.searchsorted(present, column))
-        return Configs(axes, codes, len(rows), self.is_grid, self.crossed)
+        return dataclasses.replace(self, axes=axes, codes=codes, size=len(rows))
 
     def with_axis(self, name: str, axis: Axis, codes: NDArray[np.intp]) -> "Configs":
         """The table with one more axis, or with one changed."""
@@ -152,7 +158,10 @@ def stacked(tables: list[Configs]) -> Configs:
     codes = {name: np.concatenate([recoded(table, name) for table in tables]) for name in axes}
     crossed = tuple(n for n in axes if all(n in t.crossed for t in tables if n in t.axes))
     size, is_grid = sum(table.size for table in tables), all(table.is_grid for table in tables)
-    return Configs(axes, codes, size, is_grid, crossed)
+    # The latest search of a range comes first.
+    searches = [table.searched for table in tables[::-1] if table.searched is not None]
+    searched = tuple(dict.fromkeys(itertools.chain(*searches))) if searches else None
+    return Configs(axes, codes, size, is_grid, crossed, searched)
 
 
 def _distinct(table: Configs) -> Configs:

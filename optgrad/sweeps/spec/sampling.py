@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optgrad.sweeps.spec.axis import Interval
+from optgrad.sweeps.spec.axis import Axis, Interval
 from optgrad.sweeps.spec.space import Space, checked_axis
 from optgrad.sweeps.spec.task import whole_number
 
@@ -26,23 +27,43 @@ def log_uniform(low: float, high: float) -> Interval:
     return dataclasses.replace(uniform(low, high), is_logarithmic=True)
 
 
-def _space(unit_points: NDArray[np.float64], ranges: dict[str, Any]) -> Space:
+def checked_range(name: str, given: Any) -> Interval | Axis:
+    """An interval, or an axis of choices."""
+    if isinstance(given, tuple):
+        raise TypeError(
+            f"{name}={given} could be a range or choices. For a range write og.uniform or "
+            "og.log_uniform, and for choices a list."
+        )
+    return given if isinstance(given, Interval) else checked_axis(name, given)
+
+
+def space_of(columns: Mapping[str, NDArray[Any]], ranges: Mapping[str, Interval | Axis]) -> Space:
+    """The space of some points, which have values on intervals, and positions among choices."""
     axes, points = {}, {}
-    for (name, given), unit in zip(ranges.items(), unit_points.T, strict=True):
-        if isinstance(given, Interval):
-            low, high, is_logarithmic = dataclasses.astuple(given)
-            values = low * (high / low) ** unit if is_logarithmic else low + (high - low) * unit
-            distinct, points[name] = np.unique(values, return_inverse=True)
+    for name, own in ranges.items():
+        if isinstance(own, Interval):
+            distinct, points[name] = np.unique(columns[name], return_inverse=True)
             axes[name] = checked_axis(name, distinct.tolist())
-        elif isinstance(given, tuple):
-            raise TypeError(
-                f"{name}={given} could be a range or choices. For a range write og.uniform or "
-                "og.log_uniform, and for choices a list."
-            )
         else:
-            axes[name] = checked_axis(name, given)
-            points[name] = (unit * len(axes[name].values)).astype(np.intp)
+            axes[name], points[name] = own, columns[name].astype(np.intp)
     return Space(axes, points, frozenset(axes))
+
+
+def _space(unit_points: NDArray[np.float64], given: dict[str, Any]) -> Space:
+    ranges = {name: checked_range(name, each) for name, each in given.items()}
+    columns = {
+        name: own.value_at(unit) if isinstance(own, Interval) else unit * len(own.values)
+        for (name, own), unit in zip(ranges.items(), unit_points.T, strict=True)
+    }
+    return space_of(columns, ranges)
+
+
+def sobol_points(count: int, dimensions: int, seed: Any) -> NDArray[np.float64]:
+    """The first points of a scrambled Sobol sequence in the unit cube."""
+    from scipy.stats import qmc
+
+    power = math.ceil(math.log2(whole_number("count", count)))
+    return np.asarray(qmc.Sobol(dimensions, rng=seed).random_base2(power)[:count])
 
 
 def random(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:
@@ -60,7 +81,4 @@ def random(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:
 
 def sobol(count: int, /, *, seed: int = 0, **ranges: Any) -> Space:
     """Like `random`, but from a scrambled Sobol sequence, which covers the ranges more evenly."""
-    from scipy.stats import qmc
-
-    power = math.ceil(math.log2(whole_number("count", count)))
-    return _space(qmc.Sobol(len(ranges), rng=seed).random_base2(power)[:count], ranges)
+    return _space(sobol_points(count, len(ranges), seed), ranges)

@@ -1,11 +1,12 @@
 """What all of a sweep's runs have in common."""
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from optgrad.sweeps.spec.halving import Halving
 from optgrad.sweeps.spec.probes import Probes
+from optgrad.sweeps.spec.pruning import Cutoff, Halving
 from optgrad.sweeps.spec.task import Task, whole_number
 
 
@@ -52,6 +53,11 @@ def seeds_of(given: Any) -> Sequence[int]:
     return seeds
 
 
+def is_regular(steps: Any, eval_every: int | None) -> Any:
+    """Whether `eval_every` calls for these evaluations. Others depend on the rest of the sweep."""
+    return (steps % (eval_every or 1) == 0) & bool(eval_every)
+
+
 class Settings(NamedTuple):
     """The arguments of `sweep` that are not hyperparameters."""
 
@@ -61,7 +67,7 @@ class Settings(NamedTuple):
     eval_every: int | None
     probes: Probes
     probe_every: int
-    prune: Halving | None
+    prune: Halving | Cutoff | None
     patience: int | None
     monitor: str | None
     fresh_state: bool
@@ -76,6 +82,14 @@ class Settings(NamedTuple):
         """The most times that a run is evaluated, among runs of these lengths."""
         regular = max(lengths) // self.eval_every + 1 if self.eval_every else 0
         return regular + len(lengths) * (1 + (self.prune.rounds if self.prune else 0))
+
+    def is_regular(self, steps: Any) -> Any:
+        return is_regular(steps, self.eval_every)
+
+    def is_out_of_patience(self, steps: Any, best_at: Any) -> Any:
+        """Whether a run stops at these steps, given where it was at its best until each."""
+        longest_wait = (self.patience or math.inf) * (self.eval_every or 1)
+        return self.is_regular(steps) & (steps - best_at >= longest_wait)
 
     def probed(self, steps: int) -> int:
         """How many of so many first updates are probed."""

@@ -60,6 +60,12 @@ def test_runs_are_ranked_by_their_best_evaluation_and_give_its_weights(how, monk
         result.best("test_loss", at="best")
 
 
+def test_evaluations_that_other_runs_call_for_are_never_a_runs_best():
+    result = sweep(overfitting(), sgd, og.grid(lr=[0.25], steps=[4, 12]), eval_every=6, seeds=2)
+    assert result.best(at="best", steps=12).value == 0.5
+    assert weight(result, at="best", steps=12) == 1.5
+
+
 @pytest.mark.parametrize("chunk_size", [None, 1])
 def test_patience_stops_each_run_on_its_own(chunk_size):
     seen = []

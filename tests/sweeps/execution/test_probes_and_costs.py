@@ -53,6 +53,12 @@ def test_arrays_become_dimensions_and_smaller_ones_are_padded(tmp_path):
     assert len(result.plot_curves("singular", top=3).lines) == 6
 
 
+def test_a_probe_of_a_short_last_batch_is_padded():
+    task = og.Task(lambda key: 0.0, lambda w, x, key: w, np.ones(3), batch_size=2)
+    result = sweep(task, og.sgd(0.1), og.grid(), epochs=1, probes={"x": lambda batch: batch})
+    np.testing.assert_array_equal(result.data.x[0], [[1, 1], [1, np.nan]])
+
+
 @pytest.mark.parametrize(
     ("probe", "message"),
     [(lambda x: jnp.zeros(10**5), "limit is 65,536"), (lambda x: "a", "gives a str")],

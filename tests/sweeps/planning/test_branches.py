@@ -1,5 +1,7 @@
 """A branch equals the whole run that it stands for."""
 
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -109,7 +111,7 @@ def test_diverged_and_stopped_runs_stay_so_and_pruning_works():
     assert_same(branch, sweep(parabola(), sgd, space, steps=14, **options))
     assert branch.params(lr=0.0) == 1
     with pytest.raises(ValueError, match=r"lr=0, seed=0 was stopped"):
-        sweep(parabola(), sgd, space, steps=14, start_from=trunk)
+        sweep(parabola(), sgd, space, steps=14, start_from=trunk, eval_every=2, patience=3)
     pruned = sweep(
         parabola(), sgd, space, steps=14, start_from=trunk, prune=og.halving(4, 1), **options
     )
@@ -117,6 +119,44 @@ def test_diverged_and_stopped_runs_stay_so_and_pruning_works():
     assert pruned.params() == pytest.approx(0.8**14)
     with pytest.raises(ValueError, match="was pruned or is unfinished"):
         sweep(parabola(), sgd, space, steps=20, start_from=pruned, **options)
+
+
+@pytest.mark.parametrize("length", [3, 4])
+def test_a_trunk_may_end_between_evaluations_or_just_as_its_patience_does(length):
+    task = og.Task(lambda key: 0.0, lambda w, x, key: abs(w - 3) if key is None else -w)
+    arguments, options = (task, sgd, og.grid(lr=[1.0, 1.5])), {"eval_every": 2, "patience": 1}
+    trunk = sweep(*arguments, steps=length, **options)
+    branch = sweep(*arguments, steps=9, start_from=trunk, **options)
+    assert_same(branch, sweep(*arguments, steps=9, **options))
+    assert branch.params(lr=1.0, at="best") == 2
+
+
+class Rate(NamedTuple):
+    value: float
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.inject_hyperparams(optax.sgd),
+        lambda lr: optax.GradientTransformation(
+            lambda _: Rate(jnp.float32(lr)), lambda g, s, _: (-s.value * g, s)
+        ),
+    ],
+)
+def test_hyperparameters_in_the_state_are_the_branchs_own(make):
+    trunk = sweep(parabola(), make(0.5), og.grid(), steps=2)
+    branch = sweep(
+        parabola(), lambda lr: make(lr), og.grid(lr=[0.0, 0.1, 0.2, 1.0]), steps=3, start_from=trunk
+    )
+    assert [branch.params(lr=lr) for lr in (0.0, 1.0)] == [0.25, 0]
+
+
+def test_a_branch_of_a_branch_chooses_by_both_lengths():
+    trunk = sweep(parabola(), og.sgd(0.5), og.grid(steps=[1, 2]))
+    middle = sweep(parabola(), og.sgd(0.0), og.grid(start_step=[1, 2], steps=3), start_from=trunk)
+    last = sweep(parabola(), og.sgd(0.0), og.grid(earlier_start_step=2), steps=4, start_from=middle)
+    assert last.params() == 0.25
 
 
 def test_another_tasks_curves_are_not_taken_over():

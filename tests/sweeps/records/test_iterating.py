@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from flax import nnx
 
 import optgrad as og
 from optgrad.sweeps.records import store
@@ -53,7 +54,8 @@ def test_by_default_a_store_keeps_each_optimizers_winner_and_no_more(
     chex.assert_trees_all_close(loaded.params(lr=0.01), result.params(lr=0.01), rtol=1e-4)
 
 
-def test_a_configuration_that_more_seeds_make_the_winner_gets_all_of_its_weights(tmp_path):
+@pytest.mark.parametrize("seeds", [2, [1]])
+def test_a_configuration_that_more_seeds_make_the_winner_gets_all_of_its_weights(tmp_path, seeds):
     def init(key):
         return jnp.where(key == jax.random.key(0), 1.0, 3.0)
 
@@ -63,7 +65,7 @@ def test_a_configuration_that_more_seeds_make_the_winner_gets_all_of_its_weights
         og.Task(init, lambda x, batch, key: jnp.maximum(x, -x / 2)),
     )
     assert run(tmp_path, *arguments, steps=1).best().hyperparams == {"lr": 1}
-    assert run(tmp_path, *arguments, steps=1, seeds=2).best().hyperparams == {"lr": 2}
+    assert run(tmp_path, *arguments, steps=1, seeds=seeds).best().hyperparams == {"lr": 2}
     loaded = og.load(tmp_path)
     assert (loaded.params(), loaded.params(seed=1), loaded.params(lr=1.0)) == (-1, 1, 0)
 
@@ -72,6 +74,37 @@ def test_a_linen_models_stored_weights_are_its_variables(tmp_path):
     module = nn.Sequential([nn.Dense(2), nn.BatchNorm(True), nn.Dense(1)])
     result = run(tmp_path, og.sgd(0.1), og.grid(), og.tasks.from_linen(module, (X, Y)))
     chex.assert_trees_all_equal(og.load(tmp_path).params(), result.params())
+
+
+def test_an_nnx_models_stored_weights_update_it(tmp_path):
+    def make(rngs):
+        return nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.relu, nnx.Linear(2, 1, rngs=rngs))
+
+    result, model = (
+        run(tmp_path, og.sgd(0.1), og.grid(), og.tasks.from_nnx(make, (X, Y))),
+        make(nnx.Rngs(5)),
+    )
+    nnx.update(model, og.load(tmp_path).params())
+    np.testing.assert_array_equal(model(X), result.params()(X))
+
+
+def test_an_edit_is_seen_at_new_compiled_in_values_and_at_a_new_axis(tmp_path):
+    def study(mine, **axes):
+        run(
+            tmp_path, {"adam": adam, "mine": mine}, {"adam": SPACE, "mine": SPACE * og.grid(**axes)}
+        )
+        return og.load(tmp_path, replaced=True).axes["optimizer"][1:]
+
+    study(lambda lr: og.sgd(lr, 0.5))
+    assert study(lambda lr, on=False: og.sgd(lr, 0.5, on), on=True) == ("mine",)
+    assert len(study(lambda lr, on=False: og.sgd(lr, 0.9, on), on=None)) == 2
+    assert len(study(lambda lr, on=None, kind="a": og.sgd(lr, 0.7, on), on=None, kind="b")) == 3
+
+
+def test_another_length_alone_can_be_added(tmp_path):
+    for steps in (3, 5):
+        run(tmp_path, lambda total_steps: og.sgd(1 / total_steps), og.grid(steps=steps), steps=None)
+    assert og.load(tmp_path).data.finished.all()
 
 
 def test_an_edited_optimizer_alone_is_trained_again_and_its_old_runs_stay(tmp_path, trained):
@@ -151,6 +184,6 @@ def test_named_seeds_are_those_of_a_count(tmp_path, trained):
     xr.testing.assert_allclose(whole.data, run(None, adam, seeds=4, **options).data, rtol=1e-4)
     xr.testing.assert_identical(og.load(tmp_path).data, whole.data)
     assert named.to_dataframe().seed.tolist() == [3, 1] * 3
-    chex.assert_trees_all_close(named.params(lr=0.1), whole.params(lr=0.1, seed=3))
+    chex.assert_trees_all_close(named.params(lr=0.1, seed=3), whole.params(lr=0.1, seed=3))
     with pytest.raises(ValueError, match=r"seed=0 .* has \[3, 1\]"):
         named.params(seed=0)

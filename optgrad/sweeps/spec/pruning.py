@@ -1,7 +1,11 @@
-"""Successive halving: train everything a little, and only the best further."""
+"""Rules for pruning: train everything a little, and only some of it further."""
 
 import dataclasses
 import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from optgrad.sweeps.spec.task import whole_number
 
@@ -18,6 +22,33 @@ class Halving:
     def rungs(self, steps: int) -> list[int]:
         """The steps after which a cut is made."""
         return [math.ceil(steps / self.factor**k) for k in range(self.rounds, 0, -1)]
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        """What a store remembers of the rule."""
+        return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cutoff:
+    """Drop each configuration that is worse than a limit of its own after a third of the steps.
+
+    Attributes:
+        limits: By row, the highest score that goes on. A score is the metric's mean over seeds,
+            with the sign that makes lower better.
+    """
+
+    metric: str | None
+    maximize: bool | None
+    limits: NDArray[np.float64]
+    rounds = 1
+
+    def rungs(self, steps: int) -> list[int]:
+        return [math.ceil(steps / 3)]
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        return {"tuned by": self.metric, "maximize": self.maximize}
 
 
 def halving(

@@ -1,0 +1,1 @@
+"""From many sweeps to one answer."""
