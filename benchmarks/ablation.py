@@ -7,21 +7,18 @@ import argparse
 import functools
 
 import optgrad as og
-from benchmarks.models import gpt
 from benchmarks.sweeps import CASES, OTHERS
 from benchmarks.timing import in_new_process, interleaved, print_header, print_row, seconds
 from optgrad.compiler import PASS_NAMES
 
 # The runs of one seed share their dropout masks, so random numbers matter only with many seeds.
 KNOWN = CASES | OTHERS | {"dropout-20-seeds": (CASES["dropout-64-128-10"][0], 2, 20, 1000)}
-KNOWN["gpt-soap"] = (gpt, 2, 1, 100)
 # For each pass, cases that give it work.
 TRIED_ON = {
     "windows": ["cnn-28-8-16"],
     "transposes": ["equinox-batchnorm-dropout", "mlp-64-64-10"],
     "threefry": ["dropout-20-seeds"],
     "products": ["mlp-2-16-16-2", "equinox-batchnorm-dropout"],
-    "idle_branches": ["gpt-soap"],
     "column_major": ["mlp-2-16-16-2"],
 }
 
@@ -29,8 +26,7 @@ TRIED_ON = {
 def slowdowns(case, passes, repeats):
     """For each of the passes, how many times as long the case takes without it."""
     make_task, count, seeds, steps = KNOWN[case]
-    optimizer = og.soap if case.endswith("soap") else og.adamw
-    arguments = make_task(), optimizer, og.grid(learning_rate=og.log_range(1e-4, 1e-2, count))
+    arguments = make_task(), og.adamw, og.grid(learning_rate=og.log_range(1e-4, 1e-2, count))
 
     def timer(left_out):
         rewrites = [name for name in PASS_NAMES if name != left_out]

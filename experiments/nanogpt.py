@@ -31,9 +31,9 @@ def run(figure, quick, text=None):
     by_rate, by_step, by_time = figure.subplots(1, 3)
     task, steps = (
         og.tasks.language_model(text, **SMALL if quick else RECIPE),
-        200 if quick else 2000,
+        100 if quick else 2000,
     )
-    rates = [RECIPE_RATE * factor for factor in ((1, 16, 32) if quick else (1, 2, 4, 8))]
+    rates = [RECIPE_RATE * factor for factor in ((1, 32) if quick else (1, 2, 4, 8))]
     optimizers = {name: like_the_recipe(make) for name, make in OPTIMIZERS.items()}
     result = og.sweep(task, optimizers, og.grid(lr=rates), steps=steps, eval_every=steps // 5)
     result.plot_sensitivity("lr", ax=by_rate).set_title("The recipe is AdamW at 0.001")

@@ -13,8 +13,11 @@ from optgrad.second_order.hessian.matrix import hessian
 from optgrad.second_order.newton.minimization import minimize
 from optgrad.second_order.newton.solution import Solution, Status
 from optgrad.second_order.newton.stages import newton, scale_by_newton
+from optgrad.studies.benchmark import benchmark
 from optgrad.studies.tuning import tune
+from optgrad.studies.verdict import Verdict
 from optgrad.sweeps.analysis.ranking import Best
+from optgrad.sweeps.analysis.statistics import Comparison
 from optgrad.sweeps.planning.plan import Plan
 from optgrad.sweeps.planning.planner import plan
 from optgrad.sweeps.records.manifest import StoreError
@@ -100,6 +103,7 @@ from optgrad.version import __version__
 
 __all__ = [
     "Best",
+    "Comparison",
     "Curvature",
     "GradientCheck",
     "Plan",
@@ -112,6 +116,7 @@ __all__ = [
     "Status",
     "StoreError",
     "Task",
+    "Verdict",
     "__version__",
     "adagrad",
     "adam",
@@ -122,6 +127,7 @@ __all__ = [
     "ademamix",
     "amsgrad",
     "as_matrices",
+    "benchmark",
     "cautious",
     "chain",
     "check_gradient",

@@ -37,6 +37,14 @@ def axis_values(name: str, text: str, kinds: set[type]) -> list[Any]:
     return [_value(name, word.strip(), kinds) for word in text.split(",") if word.strip()]
 
 
+def range_of(name: str, text: str, kinds: set[type]) -> Any:
+    """The logarithmic interval `low:high`, or else the `axis_values` to choose among."""
+    ends = [_number(part) for part in text.split(":")]
+    if len(ends) == 2 and ends[0] is not None and ends[1] is not None:
+        return og.log_uniform(ends[0], ends[1])
+    return axis_values(name, text, kinds)
+
+
 def _number(word: str) -> int | float | None:
     for kind in (int, float):
         try:

@@ -1,7 +1,6 @@
-"""The commands `optgrad sweep` and `optgrad report`."""
+"""The commands `optgrad sweep`, `optgrad bench` and `optgrad report`."""
 
 import argparse
-import functools
 import hashlib
 import importlib
 import inspect
@@ -13,26 +12,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import optgrad as og
-from optgrad.cli.axes import axis_values, kinds_of
+from optgrad.cli.axes import axis_values, kinds_of, range_of
+from optgrad.studies.scheduling import OPTIMIZERS, SCHEDULES, scheduled
+from optgrad.studies.suite import SUITE
+from optgrad.sweeps.analysis.ranking import choose_metric
 
 _TASKS = (
     *("digits", "digits_cnn", "mnist1d", "moons", "polynomial", "language_model", "pinn"),
     *("recurrent", "bowl", "saddle", "rosenbrock"),
 )
-_AS_THEY_ARE = (
-    *("rmsprop", "adam", "adamw", "nadam", "amsgrad", "ademamix", "adagrad", "lion", "lamb"),
-    *("muon", "soap", "shampoo"),
-)
-_OPTIMIZERS: dict[str, Callable[..., Any]] = {
-    "sgd": functools.partial(og.sgd, momentum=0.9),
-    "nesterov": functools.partial(og.sgd, momentum=0.9, nesterov=True),
-    **{name: getattr(og, name) for name in _AS_THEY_ARE},
-}
 _DEFAULT_OPTIMIZERS = ["sgd", "rmsprop", "adam", "adamw"]
 _DEFAULT_AXES = {"lr": "1e-4:10:16", "weight_decay": "0.001,0.01,0.1,1"}
-# The names by which an optimizer takes its learning rate, in order of preference.
-_RATE_NAMES = ("learning_rate", "lr", "step_size", "stepsize", "rate", "schedule")
 _OUTPUTS = ("results.csv", "curves.png", "sensitivity.png", "heatmap.png", "budget.png")
+_REPORT = "report.html"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,8 +34,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="optgrad", description="Tune and compare optimizers.")
+    names = f"{', '.join(OPTIMIZERS)}, or module:attribute for a function of learning_rate"
     commands = parser.add_subparsers(required=True, dest="command")
-    sweep = commands.add_parser("sweep", help="compare optimizers under a warmup-cosine schedule")
+    sweep = commands.add_parser("sweep", help="tune optimizers on a grid, and compare them")
     sweep.set_defaults(run=_sweep)
     sweep.add_argument("--out", type=Path, help="default: a folder for these options in results/")
     sweep.add_argument("--task", default="digits", help=f"{', '.join(_TASKS)}, or module:attribute")
@@ -52,8 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=_DEFAULT_OPTIMIZERS,
         metavar="NAME",
-        help=f"{', '.join(_OPTIMIZERS)}, or module:attribute for a function of learning_rate. "
-        f"Default: {' '.join(_DEFAULT_OPTIMIZERS)}",
+        help=f"{names}. Default: {' '.join(_DEFAULT_OPTIMIZERS)}",
     )
     sweep.add_argument(
         "--axis",
@@ -67,10 +59,31 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--seeds", type=int, default=3)
     # Otherwise argparse would take `--seed 42` as short for `--seeds 42`.
     sweep.add_argument("--seed", help=argparse.SUPPRESS)
-    sweep.add_argument("--no-progress", action="store_true", help="hide the progress bar")
+    sweep.add_argument("--schedule", choices=SCHEDULES, help="after a warmup; by default cosine")
+    sweep.add_argument("--eval-every", type=int, help="default: a twentieth of the steps")
+    bench = commands.add_parser("bench", help="compare optimizers with tuned AdamW on six tasks")
+    bench.set_defaults(run=_bench)
+    bench.add_argument("--optimizers", nargs="+", required=True, metavar="NAME", help=names)
+    bench.add_argument(
+        "--out", type=Path, default=Path("results", "bench"), help="default: %(default)s"
+    )
+    bench.add_argument("--quick", action="store_true", help="shorter runs, and fewer")
+    bench.add_argument(
+        "--range",
+        action="append",
+        default=[],
+        metavar="NAME=VALUES",
+        help="low:high (logarithmic) or a,b,c for lr or another argument. Repeat it for more",
+    )
+    bench.add_argument("--tasks", nargs="+", choices=SUITE, metavar="NAME", help=", ".join(SUITE))
+    bench.add_argument("--budget", type=int, help="trials for each search")
     report = commands.add_parser("report", help="print a stored sweep's table, and redraw it")
-    report.set_defaults(run=lambda options: _report(og.load(options.directory), options.directory))
+    report.set_defaults(run=lambda x: _report(og.load(x.directory), x.directory, x.metric))
     report.add_argument("directory", type=Path)
+    for each in (sweep, report):
+        each.add_argument("--metric", help="what to rank by; by default the validation loss")
+    for each in (sweep, bench):
+        each.add_argument("--no-progress", action="store_true", help="hide the progress bar")
     return parser
 
 
@@ -86,61 +99,14 @@ def _resolve(kind: str, name: str, built_in: dict[str, Any]) -> Any:
     return getattr(importlib.import_module(module), attribute)
 
 
-def _rate_parameter(name: str, optimizer: Any) -> inspect.Parameter:
-    """The argument by which an optimizer's function takes its learning rate."""
-    if not callable(optimizer) or hasattr(optimizer, "update"):
-        raise TypeError(
-            f"The optimizer {name} must be a function of learning_rate, but is of type "
-            f"{type(optimizer).__name__}. Name the function that makes it."
-        )
-    parameters = inspect.signature(optimizer).parameters
-    for known in _RATE_NAMES:
-        if known in parameters:
-            return parameters[known]
-    named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    # Under another name, the rate is the only argument, or the first and has no default.
-    is_open = len(named) < len(parameters)
-    if named and (named[0].default is named[0].empty or (len(named) == 1 and not is_open)):
-        return named[0]
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return inspect.Parameter("learning_rate", inspect.Parameter.KEYWORD_ONLY)
-    if is_open and not named:
-        return inspect.Parameter("learning_rate", inspect.Parameter.POSITIONAL_ONLY)
-    raise TypeError(
-        f"The optimizer {name} takes ({', '.join(parameters)}), and it is not clear which is the "
-        "learning rate. Call that argument learning_rate."
-    )
+def _optimizers(given: list[str]) -> dict[str, Any]:
+    return {
+        x: _resolve("optimizer", x, OPTIMIZERS) for x in " ".join(given).replace(",", " ").split()
+    }
 
 
-def _scheduled(name: str, optimizer: Callable[..., Any], steps: int) -> Callable[..., Any]:
-    """The optimizer as a function of its peak rate `lr`, its warmup and its own arguments."""
-    rate, parameters = _rate_parameter(name, optimizer), inspect.signature(optimizer).parameters
-    own_warmup = parameters.get("warmup_steps")
-    needs_warmup = own_warmup is not None and own_warmup.default is own_warmup.empty
-
-    def make(lr: float, warmup_steps: int = steps // 10, **others: Any) -> Any:
-        schedule = og.warmup_cosine(lr, warmup_steps, steps)
-        if needs_warmup:
-            others["warmup_steps"] = warmup_steps
-        if rate.kind is rate.POSITIONAL_ONLY:
-            return optimizer(schedule, **others)
-        return optimizer(**{rate.name: schedule}, **others)
-
-    ours = list(inspect.signature(make).parameters.values())[:2]
-    theirs = [
-        p
-        for p in parameters.values()
-        if p.name not in (rate.name, "lr", "warmup_steps") and p.kind is not p.VAR_POSITIONAL
-    ]
-    named = [
-        p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in ours + theirs
-    ]
-    make.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
-    return make
-
-
-def _axes(given: list[str], task: Any, optimizers: list[Callable[..., Any]]) -> dict[str, Any]:
-    """The values of each axis: those given, and the defaults that some optimizer takes."""
+def _by_name(given: list[str]) -> dict[str, str]:
+    """The values' text in each NAME=VALUES."""
     texts: dict[str, str] = {}
     for axis in given:
         name, equals, text = (part.strip() for part in axis.partition("="))
@@ -150,12 +116,17 @@ def _axes(given: list[str], task: Any, optimizers: list[Callable[..., Any]]) -> 
         if name in texts:
             raise ValueError(f"The axis {name} is given twice. List all its values in one --axis.")
         texts[name] = text
+    return texts
+
+
+def _axes(given: list[str], task: Any, optimizers: list[Callable[..., Any]]) -> dict[str, Any]:
+    """The values of each axis: those given, and the defaults that some optimizer takes."""
     taken = {name for each in optimizers for name in inspect.signature(each).parameters}
     defaults = {name: text for name, text in _DEFAULT_AXES.items() if name in taken}
     functions = [*optimizers, task] if callable(task) else optimizers
     return {
         name: axis_values(name, text, kinds_of(name, functions))
-        for name, text in (defaults | texts).items()
+        for name, text in (defaults | _by_name(given)).items()
     }
 
 
@@ -164,7 +135,7 @@ def _claim(out: Path, settings: str) -> None:
     note = out / "command.json"
     if note.exists() and note.read_text() == settings:
         return
-    if note.exists() or any((out / name).exists() for name in (*_OUTPUTS, "sweep.json")):
+    if note.exists() or any((out / name).exists() for name in (*_OUTPUTS, _REPORT, "sweep.json")):
         raise ValueError(f"{out} holds the results of a different sweep. Choose another --out.")
 
 
@@ -172,41 +143,61 @@ def _sweep(options: argparse.Namespace) -> None:
     if options.seed is not None:
         raise ValueError("There is no --seed. Pass --seeds N to train with the seeds 0 to N - 1.")
     task = _resolve("task", options.task, {name: getattr(og.tasks, name) for name in _TASKS})
-    names = " ".join(options.optimizers).replace(",", " ").split()
     optimizers = {
-        name: _scheduled(name, _resolve("optimizer", name, _OPTIMIZERS), options.steps)
-        for name in names
+        k: scheduled(k, x, options.schedule) for k, x in _optimizers(options.optimizers).items()
     }
     axes = _axes(options.axis, task, list(optimizers.values()))
-    settings = json.dumps([options.task, names, axes, options.steps, options.seeds])
+    every = -(-options.steps // 20) if options.eval_every is None else options.eval_every
+    length = {"steps": options.steps, "seeds": options.seeds, "eval_every": every}
+    settings = json.dumps([options.task, list(optimizers), axes, options.schedule, length])
     out = options.out or Path("results", hashlib.sha256(settings.encode()).hexdigest()[:8])
     _claim(out, settings)
-    length = {"steps": options.steps, "seeds": options.seeds, "eval_every": -(-options.steps // 20)}
     # Bad input must leave nothing behind, so the plan is checked before the directory is claimed.
     plan = og.plan(task, optimizers, og.grid(**axes), **length)
+    if choose_metric(plan.metrics, options.metric, None)[0].startswith("test_"):
+        raise ValueError(f"--metric {options.metric} would choose on the test split.")
     print(repr(plan).splitlines()[0], flush=True)
     if not (out / "command.json").exists():
         out.mkdir(parents=True, exist_ok=True)
         (out / "command.json").write_text(settings)
-    _report(og.run(plan, store=out, progress=not options.no_progress), out)
+    _report(og.run(plan, store=out, progress=not options.no_progress), out, options.metric)
 
 
-def _report(result: og.Result, out: Path) -> None:
+def _bench(options: argparse.Namespace) -> None:
+    optimizers = _optimizers(options.optimizers)
+    functions = [scheduled(name, each) for name, each in optimizers.items()]
+    ranges = {
+        k: range_of(k, text, kinds_of(k, functions)) for k, text in _by_name(options.range).items()
+    }
+    if (options.out / "sweep.json").exists():
+        raise ValueError(f"{options.out} holds the results of a sweep. Choose another --out.")
+    verdict = og.benchmark(
+        optimizers,
+        ranges=ranges,
+        tasks=options.tasks,
+        budget=options.budget,
+        quick=options.quick,
+        store=options.out,
+        progress=not options.no_progress,
+    )
+    print(verdict)
+    verdict.report(options.out / _REPORT)
+    print(f"Wrote {options.out / _REPORT}")
+
+
+def _report(result: og.Result, out: Path, metric: str | None) -> None:
     result.to_csv(out / "results.csv")
-    print(f"\n{_ranking(result)}\n")
-    from matplotlib.figure import Figure
-
-    for name, draw in _figures(result).items():
-        figure = Figure(figsize=(6.4, 4), layout="constrained")
-        draw(ax=figure.subplots())
+    print(f"\n{_ranking(result, metric)}\n")
+    for name, figure in result.figures(metric).items():
         figure.savefig(out / f"{name}.png", dpi=150)
-    print(f"Wrote the table and figures to {out}")
+    print(*result.report(out / _REPORT, metric), sep="\n")
+    print(f"Wrote the table, the figures and {_REPORT} to {out}")
 
 
-def _ranking(result: og.Result) -> str:
+def _ranking(result: og.Result, metric: str | None) -> str:
     """Each optimizer's best configuration, or without that axis the best few."""
-    result.best()
-    table = result.summary()
+    result.best(metric)
+    table = result.summary(metric, level=None)
     is_comparison = "optimizer" in result.axes
     table = table.drop_duplicates("optimizer") if is_comparison else table.head(10)
     hidden = (
@@ -214,28 +205,11 @@ def _ranking(result: og.Result) -> str:
     )
     table = table.drop(columns=hidden if is_comparison else [], errors="ignore")
     if is_comparison:
-        winners = result.best_per("optimizer")
+        winners = result.best_per("optimizer", metric)
         notes = {k: best.caveats if best else "no healthy run" for k, best in winners.items()}
         table["note"] = table["optimizer"].map(notes)
     text = table.to_string(index=False, float_format="{:.4g}".format, na_rep="-")
     return f"{repr(result).splitlines()[0]}\n{text}"
-
-
-def _figures(result: og.Result) -> dict[str, Callable[..., Any]]:
-    figures: dict[str, Callable[..., Any]] = {"curves": result.plot_curves}
-    varied = [name for name, labels in result.axes.items() if len(labels) > 1]
-    axes = [name for name in varied if name != "optimizer"]
-    if axes:
-        figures["sensitivity"] = functools.partial(result.plot_sensitivity, axes[0])
-        others = [name for name in varied if name != axes[0]]
-        table = result.summary()
-        for other in (name for name in others if table[[axes[0], name]].notna().all(axis=1).any()):
-            figures["heatmap"] = functools.partial(result.plot_heatmap, axes[0], other)
-            if other != "optimizer":
-                break
-        if "optimizer" in varied and result.is_complete:
-            figures["budget"] = result.plot_budget
-    return figures
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,7 +14,6 @@ from optgrad.compiler.jaxprs.parameters import has_known_parameters
 from optgrad.compiler.jaxprs.replay import opening_jits, replayed
 from optgrad.compiler.passes import (
     column_major,
-    idle_branches,
     lapack,
     products,
     threefry,
@@ -67,7 +66,6 @@ _OPTIMIZATIONS = (
     Pass("transposes", Phase.RUN, transposes.absorb_transposes),
     Pass("threefry", Phase.PROGRAM, _if_known(threefry.unrolled), is_costly=True),
     Pass("products", Phase.PROGRAM, _if_known(products.in_row_major), is_costly=True),
-    Pass("idle_branches", Phase.PROGRAM, _if_known(idle_branches.as_a_loop)),
 )
 # So is this one, which changes how arrays are kept between programs too. See `Rewriter.storage`.
 _COLUMN_MAJOR = "column_major"

@@ -57,9 +57,9 @@ def _few_steps(objective: Any, start: Any, bounds: Any) -> tuple[Any, float]:
 
 
 class ThompsonSampler:
-    """Sobol points at first. Then each point is the best of one draw from a Gaussian process.
+    """Sobol points at first. Then each round has a bisection, and minima of draws from a model.
 
-    The process models the scores' ranks, so that neither their scale nor a failure can distort it.
+    The model is a Gaussian process of the scores' ranks, which no scale or failure can distort.
     """
 
     def __init__(self, ranges: Ranges, seed: int) -> None:
@@ -67,7 +67,7 @@ class ThompsonSampler:
 
         self._ranges, self._rng = ranges, np.random.default_rng(seed)
         self._shares, self._scores = np.zeros((0, len(ranges))), np.zeros(0)
-        smooth = kernels.Matern(np.full(len(ranges), 0.5), (0.05, 5), nu=2.5)
+        smooth = kernels.Matern(np.full(len(ranges), 0.5), (0.02, 5), nu=1.5)
         self._kernel = kernels.ConstantKernel(1, (0.2, 10)) * smooth + kernels.WhiteKernel(
             0.05, (1e-3, 1)
         )
@@ -89,6 +89,20 @@ class ThompsonSampler:
         shares = np.where(rng.random((count, 1)) < 1 / 8, rng.random(shape), near)
         return np.unique(self._snapped(shares), axis=0)
 
+    def _bisection(self) -> NDArray[np.float64]:
+        """The best point, moved halfway across its wider gap on the axis that matters most.
+
+        The best rate often lies just short of divergence, a cliff that a smooth model keeps off.
+        """
+        best = self._shares[self._scores.argmin()].copy()
+        axis = np.argmin(self._kernel.k1.k2.length_scale)
+        offsets = self._shares[:, axis] - best[axis]
+        # With no trial beyond it, half of the gap reaches the end of the range.
+        above = offsets[offsets > 0].min(initial=2 * (1 - best[axis]))
+        below = offsets[offsets < 0].max(initial=-2 * best[axis])
+        best[axis] += max(above, below, key=abs) / 2
+        return self._snapped(best[None])
+
     def _chosen(self, count: int) -> NDArray[np.float64]:
         from scipy import stats
         from sklearn.exceptions import ConvergenceWarning
@@ -108,8 +122,9 @@ class ThompsonSampler:
         np.fill_diagonal(covariance, covariance.diagonal() - self._kernel.k2.noise_level + 1e-6)
         draws = self._rng.multivariate_normal(mean, covariance, count, method="cholesky")
         seen, chosen = {point_at(self._ranges, shares) for shares in self._shares}, []
-        for draw in draws:
-            for shares in candidates[np.argsort(draw)]:
+        for number, draw in enumerate(draws):
+            ranked = candidates[np.argsort(draw)]
+            for shares in ranked if number else np.vstack([self._bisection(), ranked]):
                 if (point := point_at(self._ranges, shares)) not in seen:
                     break
             seen.add(point)

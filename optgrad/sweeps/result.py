@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from optgrad.sweeps.analysis import ranking
-from optgrad.sweeps.analysis.figures import Figures
+from optgrad.sweeps.fresh_runs import FreshRuns
 from optgrad.sweeps.planning.plan import Plan
 from optgrad.sweeps.planning.run import from_host
 from optgrad.sweeps.records.checkpoints import Checkpoints, HasCheckpoints, Leaves
 from optgrad.sweeps.records.report import Kind
 from optgrad.sweeps.spec.configs import describe
 from optgrad.sweeps.spec.task import whole_number
+from optgrad.sweeps.verdicts import Verdicts
 from optgrad.transforms.leaves import Tree
 
 
@@ -27,7 +28,7 @@ def _built(plan: Plan, row: int, leaves: Leaves) -> Tree:
         return build(tree) if build else tree
 
 
-class Result(Figures, HasCheckpoints):
+class Result(Verdicts, HasCheckpoints):
     """The metrics of every run of a sweep, and the conclusions and figures drawn from them.
 
     In the methods, `metric` defaults to the validation loss, or else the training loss. A name
@@ -45,6 +46,7 @@ class Result(Figures, HasCheckpoints):
         super().__init__(checkpoints.records, environment)
         # A loaded result has no plan.
         self._checkpoints, self._plan = checkpoints, plan
+        self._fresh = FreshRuns(checkpoints, plan)
 
     def _why_missing(self, labels: str, at: str) -> str:
         if self._plan:

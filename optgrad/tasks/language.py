@@ -1,8 +1,10 @@
 """A language model over the bytes of a text."""
 
 import functools
+import itertools
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,30 +14,35 @@ from optgrad.tasks.supervised import supervised
 from optgrad.tasks.transformer import gpt
 from optgrad.tasks.windows import windows
 
-# The made-up language has so many words, each of which can be followed by only a few, and its text
-# is about 300,000 bytes long.
-_WORDS, _SUCCESSORS, _WORDS_OF_TEXT = 400, 8, 50_000
+# The made-up language has so many words, and its text is about 300,000 bytes long. Each letter and
+# each word can be followed by only a few others.
+_WORDS, _SUCCESSORS, _WORDS_OF_TEXT = 200, 8, 50_000
 _LETTERS, _SHORTEST_WORD, _LONGEST_WORD = b"abcdefghijklmnopqrstuvwxyz", 2, 8
 # No file system has longer paths.
 _LONGEST_PATH = 4096
 
 
-def _zipf(count: int) -> NDArray[np.float64]:
-    weights = 1 / np.arange(1, count + 1)
-    return np.asarray(weights / weights.sum())
+def _walk(rng: np.random.Generator, states: int, length: int) -> list[int]:
+    """A random walk in which each state has a few successors. Both follow Zipf's law."""
+
+    def zipf(count: int, shape: Any) -> Any:
+        weights = 1 / np.arange(1, count + 1)
+        return rng.choice(count, shape, p=weights / weights.sum()).tolist()
+
+    successors, walk = zipf(states, (states, _SUCCESSORS)), [0]
+    for choice in zipf(_SUCCESSORS, length - 1):
+        walk.append(successors[walk[-1]][choice])
+    return walk
 
 
 @functools.cache
 def _made_up_text() -> bytes:
-    """A random walk over made-up words, so that a model can learn letters, words and pairs."""
-    rng, letters = np.random.default_rng(0), np.frombuffer(_LETTERS, np.uint8)
-    lengths = rng.integers(_SHORTEST_WORD, _LONGEST_WORD + 1, _WORDS)
-    words = [rng.choice(letters, length, p=_zipf(len(letters))).tobytes() for length in lengths]
-    successors = rng.integers(_WORDS, size=(_WORDS, _SUCCESSORS)).tolist()
-    walk = [0]
-    for choice in rng.choice(_SUCCESSORS, _WORDS_OF_TEXT, p=_zipf(_SUCCESSORS)).tolist():
-        walk.append(successors[walk[-1]][choice])
-    return b" ".join(words[number] for number in walk)
+    """Made-up words in a made-up order, so that a model can learn sounds, words and pairs."""
+    rng = np.random.default_rng(0)
+    ends = np.cumsum(rng.integers(_SHORTEST_WORD, _LONGEST_WORD + 1, _WORDS)).tolist()
+    letters = bytes(_LETTERS[number] for number in _walk(rng, len(_LETTERS), ends[-1]))
+    words = [letters[start:end] for start, end in itertools.pairwise([0, *ends])]
+    return b" ".join(words[number] for number in _walk(rng, _WORDS, _WORDS_OF_TEXT))
 
 
 def _as_bytes(text: object) -> bytes:

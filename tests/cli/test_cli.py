@@ -6,6 +6,7 @@ import pytest
 import optgrad as og
 from optgrad.cli import commands
 from optgrad.cli.commands import main
+from optgrad.studies.scheduling import scheduled
 from tests.toys import output_of, start_python
 
 SMALL = ["sweep", "--task", "bowl", "--optimizers", "sgd", "adam", "--steps", "20", "--seeds", "1"]
@@ -91,7 +92,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments,
 
 
 def test_the_schedule_goes_to_the_learning_rate(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "_figures", lambda result: {})
+    monkeypatch.setattr(commands, "_report", lambda *arguments: None)
     names = [f"tests.cli.test_cli:rate_{where}" for where in ("second", "by_keyword", "first")]
     arguments = ["--optimizers", "sgd", *names, "--axis", "lr=0.01", "--out", str(tmp_path)]
     assert main([*SMALL, *arguments]) == 0
@@ -117,7 +118,7 @@ def test_the_schedule_goes_to_the_learning_rate(tmp_path, monkeypatch):
     ],
 )
 def test_values_are_of_the_kind_that_the_argument_takes(axis, expected):
-    axes = commands._axes([axis], og.tasks.moons, [commands._scheduled("all", takes_all_kinds, 10)])
+    axes = commands._axes([axis], og.tasks.moons, [scheduled("all", takes_all_kinds)])
     assert repr(axes[axis.partition("=")[0].strip()]) == repr(expected)
 
 

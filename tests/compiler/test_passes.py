@@ -78,11 +78,6 @@ FUNCTIONS = {
     "branches": lambda x, w: lax.cond(
         w[0, 0] > 0, lambda: x @ w, lambda: jax.remat(jnp.dot)(x, w.T)
     ),
-    "idle branches": lambda x, w: sum(
-        jnp.matmul(*lax.cond(is_on, lambda: (jnp.sin(x @ w), w * w), lambda: (x, w)))
-        * lax.cond(is_on, lambda: x, lambda: x * x)
-        for is_on in (w[0, 0] > 0, w[0, 0] < 0)
-    ),
     "a long left side": lambda x, w: jnp.einsum(
         "bki,bkj->bij", jnp.tile(x, (1, 5, 9)), normal(3, 15, 2)
     ),
@@ -192,11 +187,7 @@ def with_everything(x, w):
         x, w[..., None], (1,), "SAME", None, None, ("NHC", "IOH", "NHC")
     )
     noise = jax.random.normal(jax.random.key(0), (5000,)).sum()
-    return (
-        FUNCTIONS["labels"](image, w).sum()
-        + (w.T @ w).sum()
-        + lax.cond(noise > 0, jnp.sin, lambda x: x, noise)
-    )
+    return FUNCTIONS["labels"](image, w).sum() + (w.T @ w).sum() + noise
 
 
 def test_each_pass_finds_its_work_unless_it_is_off_or_meets_a_parameter_that_it_does_not_know():
@@ -207,7 +198,7 @@ def test_each_pass_finds_its_work_unless_it_is_off_or_meets_a_parameter_that_it_
         assert not rewriter.passes_that_change(traced, rewriter.storage(traced, 1000, 1))
 
     def with_a_new_parameter(jaxpr):
-        is_new = {"cond", "conv_general_dilated", "dot_general", "random_bits"}
+        is_new = {"conv_general_dilated", "dot_general", "random_bits"}
         return [
             eqn.replace(params=eqn.params | {"new": 1}) if eqn.primitive.name in is_new else eqn
             for eqn in jaxpr.eqns

@@ -15,7 +15,6 @@ _TABLE = {
     "bitcast_convert_type convert_element_type": "new_dtype weak_type",
     "broadcast_in_dim": "broadcast_dimensions shape",
     "concatenate": "dimension",
-    "cond": "branches",
     "conj": "input_dtype",
     "conv_general_dilated": f"{_PRODUCT} batch_group_count feature_group_count lhs_dilation "
     "padding rhs_dilation window_strides",

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.analysis import ranking
 from optgrad.sweeps.analysis.ranking import Best
+from optgrad.sweeps.analysis.statistics import checked_level
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.records.report import NEVER
 from optgrad.sweeps.spec.configs import UNUSED
@@ -166,19 +167,20 @@ class Conclusions:
             Over (optimizer, trials): `expected`; `low` and `high`, a bootstrap interval at `level`
             over configurations and seeds; and `all_diverged`, the chance that every trial fails.
         """
-        from optgrad.sweeps.analysis import comparison
+        from optgrad.sweeps.analysis import budgets
 
         records, (name, sign) = self._records, self._metric(metric, maximize)
+        if records.configs.searched is not None:
+            raise ValueError("A budget needs independent trials, and those of og.tune are not.")
         if not self.is_complete:
             raise ValueError("A budget needs every run to be finished, and none pruned.")
-        if not 0 < level < 1:
-            raise ValueError(f"level={level} is out of range: it must be in (0, 1).")
+        checked_level(level)
         ranking.best_row(records, self._scores(metric, maximize), self._rows({}), name)
         asked = report or name.partition("_")[2]
         on_test = f"test_{asked}"
         reported = on_test if on_test in records.metrics else self._metric(report or name, True)[0]
         report_sign = self._metric(reported)[1] if report else sign
-        return comparison.budget(records, (name, sign), (reported, report_sign), worst, level)
+        return budgets.budget(records, (name, sign), (reported, report_sign), worst, level)
 
     def steps_to(
         self, target: float, metric: str | None = None, *, maximize: bool | None = None
@@ -188,20 +190,26 @@ class Conclusions:
         A run that never gets there has infinity, which no mean can hide. One that was pruned or is
         unfinished has NaN.
         """
-        from optgrad.sweeps.analysis import comparison
+        from optgrad.sweeps.analysis import budgets
 
-        return comparison.steps_to(self._records, target, *self._metric(metric, maximize))
+        return budgets.steps_to(self._records, target, *self._metric(metric, maximize))
 
     def summary(
-        self, metric: str | None = None, *, maximize: bool | None = None, at: str = "last"
+        self,
+        metric: str | None = None,
+        *,
+        maximize: bool | None = None,
+        at: str = "last",
+        level: float | None = 0.95,
     ) -> pd.DataFrame:
         """A row for each configuration, the best first, with its final means over seeds.
 
-        `diverged` counts the seeds that did. One such seed makes the means NaN.
+        Columns that end in `_low` and `_high` hold their t intervals at `level`, unless that is
+        None. `diverged` counts the seeds that did. One such seed makes the means NaN.
         """
         from optgrad.sweeps.analysis import tables
 
-        return tables.summary(*self._judged(metric, maximize, at))
+        return tables.summary(*self._judged(metric, maximize, at), level and checked_level(level))
 
     def to_dataframe(self) -> pd.DataFrame:
         """A tidy table, with a row for each configuration, seed and recorded step."""
@@ -215,7 +223,7 @@ class Conclusions:
 
         tables.as_text(self.to_dataframe()).to_csv(path, index=False)
 
-    def _headline(self) -> list[str]:
+    def _headline(self, metric: str | None = None) -> list[str]:
         records = self._records
         counts = {
             "diverged": records.diverged.sum(),
@@ -227,7 +235,7 @@ class Conclusions:
         }
         notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
         try:
-            verdict = repr(self.best())
+            verdict = repr(self.best(metric))
         except ValueError as error:
             verdict = str(error)
         return [
@@ -238,10 +246,16 @@ class Conclusions:
 
     def __repr__(self) -> str:
         table = (
-            self.summary().head(_SHOWN_ROWS).to_string(index=False, float_format="{:.4g}".format)
+            self.summary(level=None)
+            .head(_SHOWN_ROWS)
+            .to_string(index=False, float_format="{:.4g}".format)
         )
         return "\n".join([*self._headline(), table])
 
     def _repr_html_(self) -> str:
-        table = self.summary().head(_SHOWN_ROWS).to_html(index=False, float_format="{:.4g}".format)
+        table = (
+            self.summary(level=None)
+            .head(_SHOWN_ROWS)
+            .to_html(index=False, float_format="{:.4g}".format)
+        )
         return "".join(f"<p>{html.escape(line)}</p>" for line in self._headline()) + str(table)

@@ -5,15 +5,20 @@ Matplotlib is imported only when one is called.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from optgrad.sweeps.analysis import ranking
 from optgrad.sweeps.analysis.conclusions import Conclusions
+from optgrad.sweeps.spec.configs import UNUSED, describe
 from optgrad.sweeps.spec.task import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class Figures(Conclusions):
@@ -39,8 +44,7 @@ class Figures(Conclusions):
 
         chosen, rows = self._metric(metric, maximize), self._rows(fixed, x, y)
         ax = ax or plots.new_axes()
-        plots.heatmap(self._records, x, y, *chosen, rows, limits, ax)
-        return ax
+        return self._noted(ax, plots.heatmap(self._records, x, y, *chosen, rows, limits, ax), fixed)
 
     def plot_curves(
         self,
@@ -66,8 +70,8 @@ class Figures(Conclusions):
         shown = plots.curves_to_show(records, self._scores(), rows, by, whole_number("top", top))
         plots.check_horizontal(records, against)
         ax = ax or plots.new_axes()
-        plots.curves(records, name, ranking.direction(name) or 1, shown, by, against, ax)
-        return ax
+        sign = ranking.direction(name) or 1
+        return self._noted(ax, plots.curves(records, name, sign, shown, by, against, ax), fixed)
 
     def plot_sensitivity(
         self,
@@ -88,8 +92,7 @@ class Figures(Conclusions):
         by = self._by(by, {axis: None, **fixed})
         chosen, rows = self._metric(metric, maximize), self._rows(fixed, *filter(None, [axis, by]))
         ax = ax or plots.new_axes()
-        plots.sensitivity(self._records, axis, *chosen, rows, by, ax)
-        return ax
+        return self._noted(ax, plots.sensitivity(self._records, axis, *chosen, rows, by, ax), fixed)
 
     def plot_budget(
         self, metric: str | None = None, *, ax: Axes | None = None, **options: Any
@@ -99,7 +102,43 @@ class Figures(Conclusions):
 
         table = self.budget(metric, **options)
         ax = ax or plots.new_axes()
-        plots.budget(table, ax)
+        return self._noted(ax, plots.budget(table, ax), {})
+
+    def figures(self, metric: str | None = None) -> dict[str, Figure]:
+        """The usual figures, as far as the axes allow: curves, sensitivity, heatmap and budget."""
+        from matplotlib.figure import Figure
+
+        configs, draw = (
+            self._records.configs,
+            {"curves": functools.partial(self.plot_curves, metric)},
+        )
+        varied = [name for name, labels in self.axes.items() if len(labels) > 1]
+        for first in [name for name in varied if name != "optimizer"][:1]:
+            draw["sensitivity"] = functools.partial(self.plot_sensitivity, first, metric)
+            is_used = {name: configs.codes[name] != UNUSED for name in varied}
+            others = [x for x in varied if x != first and (is_used[x] & is_used[first]).any()]
+            for other in sorted(others, key=lambda name: name == "optimizer")[:1]:
+                draw["heatmap"] = functools.partial(self.plot_heatmap, first, other, metric)
+            is_ranked = not np.isnan(self._scores(metric)).any(axis=1).all()
+            if (
+                "optimizer" in varied
+                and self.is_complete
+                and is_ranked
+                and configs.searched is None
+            ):
+                draw["budget"] = functools.partial(self.plot_budget, metric)
+        figures = {name: Figure(figsize=(6.4, 4.4), layout="constrained") for name in draw}
+        for name, figure in figures.items():
+            draw[name](ax=figure.subplots())
+        return figures
+
+    def _noted(self, ax: Axes, sentences: list[str], fixed: Mapping[str, Any]) -> Axes:
+        """The axes, with a note that ends with the sweep's axes that do not vary in them."""
+        from optgrad.sweeps.analysis import plots
+
+        single = {name: labels[0] for name, labels in self.axes.items() if len(labels) == 1}
+        held = describe(single | dict(fixed))
+        plots.add_note(ax, [*sentences, f"Fixed: {held}." * bool(held)])
         return ax
 
     def _by(self, by: str | None, fixed: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
-"""Figures of a sweep. Each draws on the Matplotlib axes that it is given."""
+"""Figures of a sweep. Each draws on the axes that it is given, and returns its note's sentences."""
 
+import textwrap
 from typing import Any
 
 import matplotlib as mpl
@@ -18,6 +19,9 @@ _MAX_TICKS = 12
 _MAX_LEGEND = 12
 # Curves with more points than this get no markers.
 _MAX_MARKED = 12
+# A line plot's frame reaches this many times its usual values' span beyond them.
+_TOLERATED_EXCESS = 2
+_NOTE_POINTS, _NOTE_LETTERS_PER_INCH = 7, 18
 _NUMBER = FuncFormatter(lambda value, _: f"{value:.3g}")
 
 
@@ -27,13 +31,26 @@ def new_axes() -> Axes:
     return plt.subplots(figsize=(6, 4), layout="constrained")[1]
 
 
-def _text(label: Any) -> str:
-    """A label as literal text: Matplotlib would read dollars as mathematics."""
+def _label(label: Any) -> str:
     if isinstance(label, float):
         # A value that was typed in is shown whole, since 0.9999 is not 1. The rest are rounded.
         whole = f"{label:.5g}"
         return whole if float(whole) == label else f"{label:.3g}"
-    return str(label).replace("$", r"\$")
+    return str(label)
+
+
+def as_text(label: Any) -> str:
+    """A label as literal text: Matplotlib would read dollars as mathematics."""
+    return _label(label).replace("$", r"\$")
+
+
+def add_note(ax: Axes, sentences: list[str]) -> None:
+    """Say under the axes how they are to be read."""
+    width = int(ax.bbox.width / ax.figure.dpi * _NOTE_LETTERS_PER_INCH)
+    text = textwrap.fill(" ".join(filter(None, sentences)), max(width, 20))
+    place = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
+    style: dict[str, Any] = {"fontsize": _NOTE_POINTS, "color": "0.35", "va": "top", **place}
+    ax.annotate(as_text(text), (0, 0), (0, -3), **style)
 
 
 def _is_logarithmic(values: NDArray[Any]) -> bool:
@@ -53,7 +70,7 @@ def _positions(records: Records, name: str, rows: NDArray[np.intp], axis: Any) -
     """Where each value of a sweep's axis lies along a plot's axis, which is set up to match."""
     sweep_axis, ax, which = records.configs.axes[name], axis.axes, axis.axis_name
     present = np.setdiff1d(records.configs.codes[name][rows], [UNUSED])
-    axis.set_label_text(_text(name))
+    axis.set_label_text(as_text(name))
     if sweep_axis.is_ordered:
         numbers = sweep_axis.coordinate.astype(float)
         present = present[np.argsort(numbers[present])]
@@ -66,14 +83,14 @@ def _positions(records: Records, name: str, rows: NDArray[np.intp], axis: Any) -
         )
         if is_logarithmic or is_even or not records.configs.is_grid:
             if len(present) <= _MAX_TICKS // 2:
-                axis.set_ticks(numbers[present], [_text(sweep_axis.labels[c]) for c in present])
+                axis.set_ticks(numbers[present], [as_text(sweep_axis.labels[c]) for c in present])
                 axis.set_ticks([], minor=True)
             return numbers
     # Labels, and numbers such as 0, 0.1, 1 or 1, 2, inf that suit no scale, are spaced evenly.
     positions = np.full(len(sweep_axis.labels), np.nan)
     positions[present] = np.arange(len(present))
     shown = present[:: -(-len(present) // _MAX_TICKS)]
-    axis.set_ticks(positions[shown], [_text(sweep_axis.labels[code]) for code in shown])
+    axis.set_ticks(positions[shown], [as_text(sweep_axis.labels[code]) for code in shown])
     return positions
 
 
@@ -104,7 +121,11 @@ def _range(values: NDArray[Any], sign: int) -> tuple[float, float, bool]:
 def _legend(ax: Axes, handles: dict[str, Any], title: str | None = None) -> None:
     if 0 < len(handles) <= _MAX_LEGEND and any(handles):
         ax.legend(
-            handles.values(), handles, title=title and _text(title), frameon=False, fontsize="small"
+            handles.values(),
+            handles,
+            title=title and as_text(title),
+            frameon=False,
+            fontsize="small",
         )
 
 
@@ -117,7 +138,7 @@ def heatmap(
     rows: NDArray[np.intp],
     limits: tuple[float, float] | None,
     ax: Axes,
-) -> None:
+) -> list[str]:
     configs, scores = records.configs, sign * records.final(metric)
     along = [
         _positions(records, n, rows, a)[configs.codes[n][rows]]
@@ -168,8 +189,42 @@ def heatmap(
             best_x, best_y, 160, "white", marker="*", edgecolors="black", label="best", zorder=3
         )
     extend = "max" if (values > high).any() else "min" if (values < low).any() else "neither"
-    bar = ax.figure.colorbar(drawn, ax=ax, label=_text(metric), extend=extend)
+    bar = ax.figure.colorbar(drawn, ax=ax, label=as_text(metric), extend=extend)
     _plain_ticks(bar.ax.yaxis, low, high)
+    beyond = np.count_nonzero((values > high) | (values < low))
+    others = ", at the best of the other axes" * (configs.is_grid and len(rows) > values.size)
+    return [
+        f"Colours are means over {_seeds(records)}{others}.",
+        *(f"★ {settings(records, row)}." for row in ranked(scores, rows)[:1]),
+        "× diverged." * bool(len(bad_x)),
+        f"Beyond the colours' range: {beyond}." * bool(beyond),
+        _pruned(records, rows),
+    ]
+
+
+def _seeds(records: Records) -> str:
+    return f"{records.seeds} seed{'s' * (records.seeds > 1)}"
+
+
+def _bands(records: Records) -> str:
+    return (
+        f"Means over {_seeds(records)}, within their range." if records.seeds > 1 else "One seed."
+    )
+
+
+def _pruned(records: Records, rows: NDArray[np.intp]) -> str:
+    count = np.count_nonzero(
+        ~records.finished[rows].all(axis=1) & ~records.diverged[rows].any(axis=1)
+    )
+    return f"Pruned or unfinished, and not shown: {count}." * bool(count)
+
+
+def settings(records: Records, row: int, but: str | None = None) -> str:
+    """A row's values on the axes that have several."""
+    axes, labels = records.configs.axes, records.configs.labels(row)
+    return ", ".join(
+        f"{k}={_label(x)}" for k, x in labels.items() if k != but and len(axes[k].labels) > 1
+    )
 
 
 def _plain_ticks(axis: Any, low: float, high: float) -> None:
@@ -178,7 +233,7 @@ def _plain_ticks(axis: Any, low: float, high: float) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> Any:
+def band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> Any:
     """The mean over seeds, which are the first axis, within their range. NaN leaves a gap."""
     marker = "o" if len(x) <= _MAX_MARKED else None
     with np.errstate(invalid="ignore", over="ignore"):
@@ -191,12 +246,12 @@ def _band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> 
     return line
 
 
-def _value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign: int) -> None:
-    """Scale the vertical axis to the values, leaving out those above `ceiling`."""
-    ax.set_ylabel(_text(name))
+def value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign: int) -> str:
+    """Scale the vertical axis to the values, leaving out those above `ceiling`, and say so."""
+    ax.set_ylabel(as_text(name))
     finite = values[np.isfinite(values)]
     if not finite.size:
-        return
+        return ""
     low, high = float(finite.min()), float(min(finite.max(), ceiling))
     is_logarithmic = sign > 0 and low > 0 and high > 5 * low
     if is_logarithmic:
@@ -207,6 +262,8 @@ def _value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign:
         ax.set_ylim(
             (low / margin, high * margin) if is_logarithmic else (low - margin, high + margin)
         )
+    above = np.count_nonzero(values > ax.get_ylim()[1])
+    return f"Above the frame: {above} values, up to {np.nanmax(values):.3g}." if above else ""
 
 
 def check_horizontal(records: Records, against: str) -> None:
@@ -236,7 +293,7 @@ def curves(
     by: str | None,
     against: str,
     ax: Axes,
-) -> None:
+) -> list[str]:
     is_probe = name in records.probes
     values = (records.probes if is_probe else records.metrics)[name]
     # A number is an array of one entry.
@@ -254,15 +311,18 @@ def curves(
             _horizontal(records, row, steps[kept], against),
         )
         for entry in np.moveaxis(values[row][:, kept], 2, 0):
-            line = lines[_text(label) + note] = _band(ax, x, entry, colour)
+            line = lines[as_text(label) + note] = band(ax, x, entry, colour)
             colour = line.get_color()
     drawn = values[list(shown.values())]
     start = np.fmax.reduce(drawn[:, :, 0], axis=None)
     has_ceiling = name.endswith("_loss") and steps[0] == 0 and start > 0
-    _value_axis(ax, name, drawn, 10 * start if has_ceiling else np.inf, sign)
+    cut_off = value_axis(ax, name, drawn, 10 * start if has_ceiling else np.inf, sign)
     ax.set_xlabel(against if against != "steps" else "update" if is_probe else "step")
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=against != "seconds", steps=[1, 2, 5, 10]))
     _legend(ax, lines, by)
+    chosen = {label: settings(records, row, but=by) for label, row in shown.items() if by}
+    named = [f"{label}: {each}." for label, each in chosen.items() if each][:_MAX_LEGEND]
+    return [_bands(records), *named, cut_off]
 
 
 def curves_to_show(
@@ -290,7 +350,7 @@ def sensitivity(
     rows: NDArray[np.intp],
     by: str | None,
     ax: Axes,
-) -> None:
+) -> list[str]:
     configs, finals = records.configs, records.final(metric)
     positions, lines, drawn = _positions(records, name, rows, ax.xaxis), {}, []
     for part in configs.split(rows, [by] if by else []):
@@ -298,8 +358,11 @@ def sensitivity(
         x = positions[np.setdiff1d(configs.codes[name][part], [UNUSED])]
         gap = np.full(records.seeds, np.nan)
         runs = np.array([gap if row is None else finals[row] for row in best.values()])
-        line = _band(ax, np.sort(x), runs[np.argsort(x)].T)
-        lines[_text(configs.labels(part[0]).get(by, "")) if by else ""] = line
+        line = band(ax, np.sort(x), runs[np.argsort(x)].T)
+        if not configs.is_grid and name not in configs.crossed:
+            # Sampled points differ on other axes too, so no line joins them.
+            line.set(linestyle="none", marker="o")
+        lines[as_text(configs.labels(part[0]).get(by, "")) if by else ""] = line
         drawn.append(runs.ravel())
         # Crosses along the top mark the values at which everything diverged.
         healthy = configs.codes[name][part][~records.diverged[part].any(axis=1)]
@@ -307,18 +370,34 @@ def sensitivity(
         height = np.full(len(bad), 1 - 0.03 * len(lines))
         ax.plot(bad, height, "x", color=line.get_color(), transform=ax.get_xaxis_transform())
     values = np.concatenate(drawn)
-    _value_axis(ax, metric, values, _range(values, sign)[1], sign)
+    low, high, _ = _range(values, sign)
+    # A point is left out only if it would flatten the rest.
+    shown = values[values <= high + _TOLERATED_EXCESS * (high - low)]
+    cut_off = value_axis(ax, metric, values, shown.max(initial=high), sign)
     _legend(ax, lines, by)
+    return [
+        _bands(records),
+        "Other axes are at their best." * (len(rows) * records.seeds > len(values)),
+        *(f"Best: {settings(records, row)}." for row in ranked(sign * finals, rows)[:1]),
+        "× diverged."
+        * any(np.size(line.get_xdata()) for line in ax.lines if line.get_marker() == "x"),
+        cut_off,
+        _pruned(records, rows),
+    ]
 
 
-def budget(table: xr.Dataset, ax: Axes) -> None:
+def budget(table: xr.Dataset, ax: Axes) -> list[str]:
     lines = {}
     for label, curve in zip(table.optimizer.values, table.expected, strict=True):
         (line,) = ax.plot(table.trials, curve)
         low, high = (table[end].sel(optimizer=label) for end in ("low", "high"))
         ax.fill_between(table.trials, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        lines[_text(label)] = line
+        lines[as_text(label)] = line
     ax.set(xscale="log", xlabel="tuning trials")
     _plain_ticks(ax.xaxis, 1, int(table.trials[-1]))
-    _value_axis(ax, f"expected {table.reported}", table.expected.values, np.inf, 1)
+    value_axis(ax, f"expected {table.reported}", table.expected.values, np.inf, 1)
     _legend(ax, lines if len(lines) > 1 else {})
+    return [
+        f"Chosen by {table.selected_on}. Bands are {table.level:.0%} bootstrap intervals.",
+        f"No result counts as worse than {table.worst:.3g}.",
+    ]

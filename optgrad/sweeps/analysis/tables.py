@@ -9,9 +9,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from optgrad.sweeps.analysis.ranking import ranked
+from optgrad.sweeps.analysis.statistics import interval_columns
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.records.report import NEVER
-from optgrad.sweeps.spec.configs import UNUSED, Configs
+from optgrad.sweeps.spec.configs import UNUSED, Configs, describe
 from optgrad.sweeps.spec.probes import probe_dims
 
 # A spreadsheet runs a cell that begins with one of these as a formula.
@@ -180,7 +181,7 @@ def tidy(records: Records) -> pd.DataFrame:
     return pd.DataFrame(columns | {k: v[rows, seeds] for k, v in _marks(records).items()})
 
 
-def summary(records: Records, metric: str, sign: int) -> pd.DataFrame:
+def summary(records: Records, metric: str, sign: int, level: float | None = None) -> pd.DataFrame:
     """A row for each configuration, the best first, with its final means over seeds."""
     every = np.arange(records.configs.size)
     order = ranked(sign * records.final(metric), every)
@@ -191,10 +192,31 @@ def summary(records: Records, metric: str, sign: int) -> pd.DataFrame:
             columns[name] = records.final(name)[rows].mean(axis=1)
             if name == metric and records.seeds > 1:
                 columns[f"{name}_spread"] = records.final(name)[rows].std(axis=1, ddof=1)
+    if level and records.seeds > 1:
+        for name in records.metrics:
+            columns |= interval_columns(name, records.final(name)[rows], level)
     columns["diverged"] = records.diverged[rows].sum(axis=1)
     if records.pruned.any():
         columns["pruned"] = records.pruned[rows]
     return pd.DataFrame(columns)
+
+
+def winners(
+    records: Records, rows: NDArray[np.intp], goal: tuple[str, int, float] | None, level: float
+) -> pd.DataFrame:
+    """A line for each of some rows, with intervals. `goal` is a metric, its sign and a target."""
+    labels = [records.configs.labels(row) for row in rows]
+    columns: dict[str, Any] = {
+        "optimizer": [each.pop("optimizer", np.nan) for each in labels],
+        "settings": list(map(describe, labels)),
+    }
+    figures = {name: records.final(name) for name in records.metrics}
+    figures |= {"steps_to_target": records.first_steps_at(*goal)} if goal else {}
+    for name, values in (figures | {"seconds": records.seconds[..., -1]}).items():
+        columns |= interval_columns(name, values[rows], level)
+    state_bytes = records.outline.state_bytes
+    columns["state_bytes"] = [state_bytes[row] if state_bytes else np.nan for row in rows]
+    return pd.DataFrame(columns | {"diverged": records.diverged[rows].sum(axis=1)})
 
 
 def as_text(frame: pd.DataFrame) -> pd.DataFrame:

@@ -107,7 +107,10 @@ class Files:
 
     def as_seen(self, report: Report) -> Report:
         """The runs of a stored report that the sweep has, by its own rows and columns."""
-        rows, seeds = _places(report.rows, self.rows), _places(report.seeds, np.asarray(self.seeds))
+        rows, seeds = (
+            places_among(report.rows, self.rows),
+            places_among(report.seeds, np.asarray(self.seeds)),
+        )
         report, is_own = dataclasses.replace(report, rows=rows, seeds=seeds), (rows | seeds) >= 0
         return report if is_own.all() else report.take(is_own)
 
@@ -160,7 +163,7 @@ class Files:
                     yield path, report if runs.all() else report.take(runs)
 
 
-def _places(values: NDArray[np.intp], among: NDArray[np.intp]) -> NDArray[np.intp]:
+def places_among(values: NDArray[np.intp], among: NDArray[np.intp]) -> NDArray[np.intp]:
     """Where each value is in an array of distinct numbers, or −1."""
     order = np.argsort(among)
     places = order[np.searchsorted(among, values, sorter=order) % len(among)]

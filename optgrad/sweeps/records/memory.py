@@ -43,6 +43,20 @@ class Outline:
     examples: Sequence[Sequence[tuple[int, int]]] | None = None
     state_bytes: Sequence[float] | None = None
 
+    def take(self, rows: NDArray[np.intp], seeds: Sequence[int]) -> Self:
+        """The outline of some rows with other seeds, and without probes."""
+        examples, sizes = (
+            x and [x[row] for row in rows] for x in (self.examples, self.state_bytes)
+        )
+        changes: dict[str, Any] = {"examples": examples, "state_bytes": sizes, "probes": {}}
+        return dataclasses.replace(
+            self,
+            configs=self.configs.take(rows),
+            seeds=seeds,
+            lengths=self.lengths[rows],
+            **changes,
+        )
+
 
 def corner(cells: tuple[Any, Any], values: NDArray[Any]) -> Any:
     """Where some runs' probed values go in a table that may have room for more and larger ones."""
@@ -163,6 +177,12 @@ class Records:
         best = np.fmin(scores, np.inf).argmin(axis=2)
         # With no value at all, the end's NaN stands.
         return np.asarray(np.where(np.isnan(scores).all(axis=2), len(self.steps) - 1, best))
+
+    def first_steps_at(self, metric: str, sign: int, target: float) -> NDArray[np.float64]:
+        """When each run is first as good as a target. If never, inf, or NaN for one unfinished."""
+        is_there = sign * self.metrics[metric] <= sign * target
+        otherwise = np.where(self.finished, np.inf, np.nan)
+        return np.where(is_there.any(axis=2), self.steps[is_there.argmax(axis=2)], otherwise)
 
     def at_best(self, metric: str, sign: int) -> Self:
         """A view in which each run's `final` values are those of its best evaluation."""

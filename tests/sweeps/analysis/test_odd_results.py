@@ -97,7 +97,7 @@ def test_grids_that_share_little_take_memory_in_proportion_to_their_runs():
     tracemalloc.start()
     try:
         data, reached = result.data, result.steps_to(1)
-        repr(result), result.to_dataframe(), commands._ranking(result)
+        repr(result), result.to_dataframe(), commands._ranking(result, None)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

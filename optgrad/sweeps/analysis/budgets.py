@@ -74,7 +74,5 @@ def budget(
 
 def steps_to(records: Records, target: float, metric: str, sign: int) -> xr.DataArray:
     """The first recorded step at which each run is at the target. See `Result.steps_to`."""
-    is_there = sign * records.metrics[metric] <= sign * target
-    otherwise = np.where(records.finished, np.inf, np.nan)
-    first = np.where(is_there.any(axis=2), records.steps[is_there.argmax(axis=2)], otherwise)
+    first = records.first_steps_at(metric, sign, target)
     return labelled(records, {"steps": (("seed",), first)})["steps"]
