@@ -8,6 +8,8 @@ nav:
   - Transforms: transforms.md
   - Sweeps: sweeps.md
   - Longer runs: runs.md
+  - Verdicts: verdicts.md
+  - The benchmark: benchmark.md
   - Models: modules.md
   - Stores: stores.md
   - Newton: newton.md
