@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from optgrad.studies.measuring import Outcome
 from optgrad.studies.speedups import MAX_RATIO
-from optgrad.sweeps.analysis.plots import add_note, as_text, band, value_axis
+from optgrad.sweeps.analysis.drawing import add_note, as_text, band, value_axis
 
 _COLUMNS, _PANEL_INCHES = 3, (4.2, 3.2)
 # The frame of a search ends this many times above the worst of the winners' losses.

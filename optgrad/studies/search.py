@@ -76,10 +76,8 @@ class Search:
     def tell(self, early: NDArray[np.float64], final: NDArray[np.float64], runs: float) -> None:
         """Take in the scores of all points so far, NaN for none, and how many runs they cost."""
         scores = np.where(np.isnan(final), np.inf, final)
-        self._scores, self._left = (
-            dict(zip(self.limits, scores.tolist(), strict=True)),
-            self._budget - runs,
-        )
+        self._scores = dict(zip(self.limits, scores.tolist(), strict=True))
+        self._left = self._budget - runs
         if self._asked and self.ranges:
             self._sampler.tell([self._scores[point] for point in self._asked])
         # A run is hopeless if it starts worse than every run did that ended well, however slowly.

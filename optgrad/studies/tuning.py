@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from optgrad.studies.samplers import OptunaSampler, Ranges, ThompsonSampler
@@ -14,6 +15,7 @@ from optgrad.sweeps.analysis.ranking import choose_metric, mean_over_seeds
 from optgrad.sweeps.planning import planner
 from optgrad.sweeps.planning.plan import Plan, blank_records
 from optgrad.sweeps.planning.replanning import replanned, sized_for
+from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.result import Result
 from optgrad.sweeps.spec.arguments import taken_by
 from optgrad.sweeps.spec.pruning import Cutoff
@@ -21,6 +23,9 @@ from optgrad.sweeps.spec.sampling import checked_range
 from optgrad.sweeps.spec.settings import Keep
 from optgrad.sweeps.spec.task import Task, whole_number
 from optgrad.sweeps.sweep import carry_out, progress_bar
+
+# Thirds of a run must add up to whole ones.
+_BUDGET_DIGITS = 9
 
 
 class OneBar(tqdm):  # type: ignore[misc]
@@ -41,6 +46,16 @@ def checked_ranges(given: Any) -> Ranges:
     return {name: checked_range(name, each) for name, each in given.items()}
 
 
+def _by_optimizer(records: Records) -> list[NDArray[np.intp]]:
+    return records.configs.by_optimizer(np.arange(records.configs.size))
+
+
+def _rows_of(earlier: Records, records: Records) -> NDArray[np.intp]:
+    """Where an earlier round's rows are now. Each optimizer's new ones follow its old."""
+    pairs = zip(_by_optimizer(earlier), _by_optimizer(records), strict=True)
+    return np.concatenate([new[: len(old)] for old, new in pairs])
+
+
 def search(
     pilot: Plan,
     searches: Mapping[Any, Search],
@@ -52,34 +67,26 @@ def search(
 ) -> Result:
     """Run each optimizer's search to its end. Every round is a sweep of all points so far."""
     name, sign = choose_metric(pilot.metrics, metric, maximize)
-    if name.startswith("test_"):
-        raise ValueError(f"Tuning by {name!r} would tune on the test split.")
     intervals = tuple(x for label, each in searches.items() for x in each.intervals(label))
-    done, sizes = None, [0] * len(searches)
+    result, earlier = None, None
+    # Every search must be asked, so this is a list and not a generator.
     while any([each.ask() for each in searches.values()]):  # noqa: C419
         limits = np.concatenate([list(each.limits.values()) for each in searches.values()])
-        rule, spaces = Cutoff(metric, maximize, limits), {k: x.space for k, x in searches.items()}
-        plan = replanned(pilot, spaces, prune=rule)
-        plan = dataclasses.replace(
-            plan, configs=dataclasses.replace(plan.configs, searched=intervals)
-        )
-        records, parts = blank_records(plan), plan.configs.by_optimizer(np.arange(len(limits)))
-        if done:
-            records.take_over(
-                done, np.concatenate([x[:n] for x, n in zip(parts, sizes, strict=True)])
-            )
-        result, done, sizes = (
-            carry_out(plan, records, store, keep, bar),
-            records,
-            list(map(len, parts)),
-        )
-        rungs = np.array([rule.rungs(length)[0] for length in records.lengths.tolist()])
-        early, final = (
-            mean_over_seeds(sign * records.at(name, x)) for x in (rungs, records.lengths)
-        )
-        spent = records.reached.sum(axis=1) / records.lengths / records.seeds
-        for each, rows in zip(searches.values(), parts, strict=True):
-            each.tell(early[rows], final[rows], round(spent[rows].sum(), 9))
+        rule = Cutoff(metric, maximize, limits)
+        plan = replanned(pilot, {label: each.space for label, each in searches.items()}, prune=rule)
+        configs = dataclasses.replace(plan.configs, searched=intervals)
+        plan = dataclasses.replace(plan, configs=configs)
+        records = blank_records(plan)
+        if earlier:
+            records.take_over(earlier, _rows_of(earlier, records))
+        result, earlier = carry_out(plan, records, store, keep, bar), records
+        (rung,) = rule.rungs(int(records.steps[-1]))
+        early = mean_over_seeds(sign * records.at(name, np.full(configs.size, rung)))
+        final = mean_over_seeds(sign * records.final(name))
+        spent = records.reached.mean(axis=1) / records.lengths
+        for each, rows in zip(searches.values(), _by_optimizer(records), strict=True):
+            each.tell(early[rows], final[rows], round(spent[rows].sum(), _BUDGET_DIGITS))
+    assert result, "Any budget pays for one round."
     return result
 
 
@@ -139,6 +146,9 @@ def tune(
     # Optimizers that share a space need not each take all of it.
     space = spaces if is_each else next(iter(spaces.values()))
     pilot = planner.plan(task, optimizer, space, steps=steps, seeds=[seed], eval_every=eval_every)
+    name, _ = choose_metric(pilot.metrics, metric, maximize)
+    if name.startswith("test_"):
+        raise ValueError(f"Tuning by {name!r} would tune on the test split.")
     searches = {}
     for (label, function), own in zip(pilot.optimizers.items(), given.values(), strict=True):
         taken = {*taken_by(function, own), *taken_by(pilot.tasks.make_task, own)}

@@ -31,10 +31,11 @@ def _built(plan: Plan, row: int, leaves: Leaves) -> Tree:
 class Result(Verdicts, HasCheckpoints):
     """The metrics of every run of a sweep, and the conclusions and figures drawn from them.
 
-    In the methods, `metric` defaults to the validation loss, or else the training loss. A name
-    without a split, such as "accuracy", is resolved the same way. `maximize` is read from the
-    name unless it is given. Keyword arguments such as `optimizer="adam"` fix an axis, and
-    a list of values narrows it. `at="best"` judges each run by its best evaluation, not its last.
+    In the methods, `metric` defaults to the one that `tune` went by, or the validation loss, or
+    else the training loss. A name without a split, such as "accuracy", is resolved the same way.
+    `maximize` is read from the name unless it is given. Keyword arguments such as
+    `optimizer="adam"` fix an axis, and a list of values narrows it. `at="best"` judges each run by
+    its best evaluation, not its last.
 
     Attributes:
         environment: The library versions, device and precision that the sweep ran with.

@@ -1,5 +1,7 @@
 """Searches find good settings, at an equal budget, and the same ones every time."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import optuna
@@ -99,6 +101,13 @@ def test_it_repeats_from_its_seed_and_resumes_from_a_store(tmp_path, monkeypatch
     xr.testing.assert_identical(og.load(tmp_path).data, expected)
     assert len(trained) == whole
     assert sampler or not np.isin(tune(*arguments, seed=1, budget=4).data.lr, expected.lr).any()
+
+
+def test_the_result_ranks_by_the_metric_that_was_tuned(tmp_path):
+    task = dataclasses.replace(parabola(), metrics=lambda x, batch: {"size": -abs(x - 0.5)})
+    options = {"metric": "size", "maximize": True, "steps": 1, "store": tmp_path}
+    result = tune(task, sgd, {"lr": og.uniform(0, 1)}, **options)
+    assert result.params() == og.load(tmp_path).params() == pytest.approx(0.5, abs=0.03)
 
 
 def test_few_choices_and_values_that_cannot_be_traced_are_searched_too():

@@ -75,6 +75,9 @@ class Conclusions:
         return tables.cost(self._records)
 
     def _metric(self, metric: str | None, maximize: bool | None = None) -> tuple[str, int]:
+        if metric is None:
+            metric, usual = self._records.outline.tuned_by
+            maximize = usual if maximize is None else maximize
         return ranking.choose_metric(self._records.metrics, metric, maximize)
 
     def _scores(self, metric: str | None = None, maximize: bool | None = None) -> Any:
@@ -89,7 +92,7 @@ class Conclusions:
             return self._records, *self._metric(metric, maximize)
         if at != "best":
             raise ValueError(f"at={at!r} is neither 'last' nor 'best'.")
-        name, sign = self._metric(metric or self._records.outline.monitor, maximize)
+        name, sign = self._metric(metric or self._records.outline.monitor or "loss", maximize)
         if name.startswith("test_"):
             raise ValueError(
                 f"at='best' by {name!r} would choose on the test split. Rank by a validation "

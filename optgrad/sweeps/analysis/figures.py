@@ -40,10 +40,10 @@ class Figures(Conclusions):
         A star marks the winner and crosses mark divergence. Outliers do not stretch the colours,
         and `limits` fixes their range.
         """
-        from optgrad.sweeps.analysis import plots
+        from optgrad.sweeps.analysis import drawing, plots
 
         chosen, rows = self._metric(metric, maximize), self._rows(fixed, x, y)
-        ax = ax or plots.new_axes()
+        ax = ax or drawing.new_axes()
         return self._noted(ax, plots.heatmap(self._records, x, y, *chosen, rows, limits, ax), fixed)
 
     def plot_curves(
@@ -62,14 +62,14 @@ class Figures(Conclusions):
         optimizer. Without either, it shows the `top` best. It is drawn `against` "steps",
         "examples", or "seconds" of training. A probe that gives arrays has a line for each entry.
         """
-        from optgrad.sweeps.analysis import plots
+        from optgrad.sweeps.analysis import drawing, plots
 
         records, by = self._records, self._by(by, fixed)
         name = ranking.metric_name([*records.metrics, *records.probes], metric)
         rows = self._rows(fixed, *filter(None, [by]))
         shown = plots.curves_to_show(records, self._scores(), rows, by, whole_number("top", top))
         plots.check_horizontal(records, against)
-        ax = ax or plots.new_axes()
+        ax = ax or drawing.new_axes()
         sign = ranking.direction(name) or 1
         return self._noted(ax, plots.curves(records, name, sign, shown, by, against, ax), fixed)
 
@@ -87,21 +87,21 @@ class Figures(Conclusions):
 
         There is a line for each value of the axis `by`, which defaults to the optimizer.
         """
-        from optgrad.sweeps.analysis import plots
+        from optgrad.sweeps.analysis import drawing, plots
 
         by = self._by(by, {axis: None, **fixed})
         chosen, rows = self._metric(metric, maximize), self._rows(fixed, *filter(None, [axis, by]))
-        ax = ax or plots.new_axes()
+        ax = ax or drawing.new_axes()
         return self._noted(ax, plots.sensitivity(self._records, axis, *chosen, rows, by, ax), fixed)
 
     def plot_budget(
         self, metric: str | None = None, *, ax: Axes | None = None, **options: Any
     ) -> Axes:
         """The curves of `budget`, which takes the same arguments, within their intervals."""
-        from optgrad.sweeps.analysis import plots
+        from optgrad.sweeps.analysis import drawing, plots
 
         table = self.budget(metric, **options)
-        ax = ax or plots.new_axes()
+        ax = ax or drawing.new_axes()
         return self._noted(ax, plots.budget(table, ax), {})
 
     def figures(self, metric: str | None = None) -> dict[str, Figure]:
@@ -134,11 +134,11 @@ class Figures(Conclusions):
 
     def _noted(self, ax: Axes, sentences: list[str], fixed: Mapping[str, Any]) -> Axes:
         """The axes, with a note that ends with the sweep's axes that do not vary in them."""
-        from optgrad.sweeps.analysis import plots
+        from optgrad.sweeps.analysis import drawing
 
         single = {name: labels[0] for name, labels in self.axes.items() if len(labels) == 1}
         held = describe(single | dict(fixed))
-        plots.add_note(ax, [*sentences, f"Fixed: {held}." * bool(held)])
+        drawing.add_note(ax, [*sentences, f"Fixed: {held}." * bool(held)])
         return ax
 
     def _by(self, by: str | None, fixed: Mapping[str, Any]) -> str | None:

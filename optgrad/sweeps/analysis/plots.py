@@ -1,6 +1,5 @@
-"""Figures of a sweep. Each draws on the axes that it is given, and returns its note's sentences."""
+"""Figures of a sweep. Each draws on the axes that it is given, and returns what to note there."""
 
-import textwrap
 from typing import Any
 
 import matplotlib as mpl
@@ -8,125 +7,27 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from optgrad.sweeps.analysis.drawing import (
+    MAX_LEGEND,
+    add_legend,
+    as_text,
+    band,
+    cell_edges,
+    label_text,
+    plain_ticks,
+    positions_on,
+    usual_range,
+    value_axis,
+)
 from optgrad.sweeps.analysis.ranking import ranked, winners
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.spec.configs import UNUSED, describe
 
-_MAX_TICKS = 12
-_MAX_LEGEND = 12
-# Curves with more points than this get no markers.
-_MAX_MARKED = 12
 # A line plot's frame reaches this many times its usual values' span beyond them.
 _TOLERATED_EXCESS = 2
-_NOTE_POINTS, _NOTE_LETTERS_PER_INCH = 7, 18
-_NUMBER = FuncFormatter(lambda value, _: f"{value:.3g}")
-
-
-def new_axes() -> Axes:
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(figsize=(6, 4), layout="constrained")[1]
-
-
-def _label(label: Any) -> str:
-    if isinstance(label, float):
-        # A value that was typed in is shown whole, since 0.9999 is not 1. The rest are rounded.
-        whole = f"{label:.5g}"
-        return whole if float(whole) == label else f"{label:.3g}"
-    return str(label)
-
-
-def as_text(label: Any) -> str:
-    """A label as literal text: Matplotlib would read dollars as mathematics."""
-    return _label(label).replace("$", r"\$")
-
-
-def add_note(ax: Axes, sentences: list[str]) -> None:
-    """Say under the axes how they are to be read."""
-    width = int(ax.bbox.width / ax.figure.dpi * _NOTE_LETTERS_PER_INCH)
-    text = textwrap.fill(" ".join(filter(None, sentences)), max(width, 20))
-    place = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
-    style: dict[str, Any] = {"fontsize": _NOTE_POINTS, "color": "0.35", "va": "top", **place}
-    ax.annotate(as_text(text), (0, 0), (0, -3), **style)
-
-
-def _is_logarithmic(values: NDArray[Any]) -> bool:
-    """Whether distinct, sorted values are spread more evenly in the logarithm."""
-    if len(values) < 2 or values[0] <= 0:
-        return False
-    if len(values) == 2:
-        return bool(values[1] >= 10 * values[0])
-    even = np.linspace(0, 1, len(values))
-    linear, log = (
-        np.abs((v - v[0]) / (v[-1] - v[0]) - even).mean() for v in (values, np.log(values))
-    )
-    return bool(log < linear)
-
-
-def _positions(records: Records, name: str, rows: NDArray[np.intp], axis: Any) -> NDArray[Any]:
-    """Where each value of a sweep's axis lies along a plot's axis, which is set up to match."""
-    sweep_axis, ax, which = records.configs.axes[name], axis.axes, axis.axis_name
-    present = np.setdiff1d(records.configs.codes[name][rows], [UNUSED])
-    axis.set_label_text(as_text(name))
-    if sweep_axis.is_ordered:
-        numbers = sweep_axis.coordinate.astype(float)
-        present = present[np.argsort(numbers[present])]
-    if sweep_axis.is_ordered and np.isfinite(numbers[present]).all():
-        is_logarithmic = _is_logarithmic(numbers[present])
-        if is_logarithmic:
-            ax.set(**{f"{which}scale": "log"})
-        is_even = len(present) > 1 and np.allclose(
-            np.diff(numbers[present], 2), 0, atol=0.01 * np.ptp(numbers[present])
-        )
-        if is_logarithmic or is_even or not records.configs.is_grid:
-            if len(present) <= _MAX_TICKS // 2:
-                axis.set_ticks(numbers[present], [as_text(sweep_axis.labels[c]) for c in present])
-                axis.set_ticks([], minor=True)
-            return numbers
-    # Labels, and numbers such as 0, 0.1, 1 or 1, 2, inf that suit no scale, are spaced evenly.
-    positions = np.full(len(sweep_axis.labels), np.nan)
-    positions[present] = np.arange(len(present))
-    shown = present[:: -(-len(present) // _MAX_TICKS)]
-    axis.set_ticks(positions[shown], [as_text(sweep_axis.labels[code]) for code in shown])
-    return positions
-
-
-def _edges(centres: NDArray[np.float64], axis: Any) -> NDArray[np.float64]:
-    scale = axis.get_transform()
-    even = scale.transform(centres)
-    gaps = np.diff(even) if len(even) > 1 else np.ones(1)
-    edges = np.r_[even[0] - gaps[0] / 2, (even[1:] + even[:-1]) / 2, even[-1] + gaps[-1] / 2]
-    return scale.inverted().transform(edges)  # type: ignore[no-any-return]
-
-
-def _range(values: NDArray[Any], sign: int) -> tuple[float, float, bool]:
-    """Limits that cut off runs that blew up, and whether the values call for a log scale."""
-    values = values[np.isfinite(values)]
-    if not values.size:
-        return 0.0, 1.0, False
-    low, high = float(values.min()), float(values.max())
-    is_logarithmic = sign > 0 and low > 0 and high > 5 * low
-    scores = np.log(values) if is_logarithmic else sign * values
-    best, lower, median, upper = np.quantile(scores, [0, 0.25, 0.5, 0.75], method="lower")
-    # The upper quartile is itself an outlier when much of a grid blows up.
-    reach = min(upper + (upper - lower) - best, 6 * (median - best)) or np.inf
-    worst = float(values[scores <= best + reach][scores[scores <= best + reach].argmax()])
-    low, high = (low, worst) if sign > 0 else (worst, high)
-    return low, high, is_logarithmic and high > 5 * low
-
-
-def _legend(ax: Axes, handles: dict[str, Any], title: str | None = None) -> None:
-    if 0 < len(handles) <= _MAX_LEGEND and any(handles):
-        ax.legend(
-            handles.values(),
-            handles,
-            title=title and as_text(title),
-            frameon=False,
-            fontsize="small",
-        )
 
 
 def heatmap(
@@ -141,7 +42,7 @@ def heatmap(
 ) -> list[str]:
     configs, scores = records.configs, sign * records.final(metric)
     along = [
-        _positions(records, n, rows, a)[configs.codes[n][rows]]
+        positions_on(records, n, rows, a)[configs.codes[n][rows]]
         for n, a in ((x, ax.xaxis), (y, ax.yaxis))
     ]
     with np.errstate(invalid="ignore", over="ignore"):
@@ -156,7 +57,7 @@ def heatmap(
         values, (bad_x, bad_y) = sign * best, (each[is_bad] for each in np.meshgrid(xs, ys))
     else:
         values, (bad_x, bad_y) = sign * means, (each[has_diverged] for each in along)
-    low, high, is_logarithmic = _range(values, sign)
+    low, high, is_logarithmic = usual_range(values, sign)
     if limits:
         low, high = limits
         is_logarithmic = 0 < 5 * low < high
@@ -167,7 +68,7 @@ def heatmap(
     drawn: Any
     if configs.is_grid:
         drawn = ax.pcolormesh(
-            _edges(xs, ax.xaxis), _edges(ys, ax.yaxis), values, rasterized=True, **style
+            cell_edges(xs, ax.xaxis), cell_edges(ys, ax.yaxis), values, rasterized=True, **style
         )
         ax.set_facecolor("0.92")
     else:
@@ -190,7 +91,7 @@ def heatmap(
         )
     extend = "max" if (values > high).any() else "min" if (values < low).any() else "neither"
     bar = ax.figure.colorbar(drawn, ax=ax, label=as_text(metric), extend=extend)
-    _plain_ticks(bar.ax.yaxis, low, high)
+    plain_ticks(bar.ax.yaxis, low, high)
     beyond = np.count_nonzero((values > high) | (values < low))
     others = ", at the best of the other axes" * (configs.is_grid and len(rows) > values.size)
     return [
@@ -223,47 +124,8 @@ def settings(records: Records, row: int, but: str | None = None) -> str:
     """A row's values on the axes that have several."""
     axes, labels = records.configs.axes, records.configs.labels(row)
     return ", ".join(
-        f"{k}={_label(x)}" for k, x in labels.items() if k != but and len(axes[k].labels) > 1
+        f"{k}={label_text(x)}" for k, x in labels.items() if k != but and len(axes[k].labels) > 1
     )
-
-
-def _plain_ticks(axis: Any, low: float, high: float) -> None:
-    if axis.get_scale() == "log" and high < 1000 * low:
-        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=_NUMBER)
-        axis.set_minor_formatter(NullFormatter())
-
-
-def band(ax: Axes, x: NDArray[Any], runs: NDArray[Any], colour: Any = None) -> Any:
-    """The mean over seeds, which are the first axis, within their range. NaN leaves a gap."""
-    marker = "o" if len(x) <= _MAX_MARKED else None
-    with np.errstate(invalid="ignore", over="ignore"):
-        (line,) = ax.plot(
-            x, runs.mean(axis=0, dtype=float), marker=marker, markersize=3, color=colour
-        )
-    ax.fill_between(
-        x, runs.min(axis=0), runs.max(axis=0), color=line.get_color(), alpha=0.2, linewidth=0
-    )
-    return line
-
-
-def value_axis(ax: Axes, name: str, values: NDArray[Any], ceiling: float, sign: int) -> str:
-    """Scale the vertical axis to the values, leaving out those above `ceiling`, and say so."""
-    ax.set_ylabel(as_text(name))
-    finite = values[np.isfinite(values)]
-    if not finite.size:
-        return ""
-    low, high = float(finite.min()), float(min(finite.max(), ceiling))
-    is_logarithmic = sign > 0 and low > 0 and high > 5 * low
-    if is_logarithmic:
-        ax.set_yscale("log")
-        _plain_ticks(ax.yaxis, low, high)
-    if low < high < finite.max():
-        margin = (high / low) ** 0.05 if is_logarithmic else (high - low) / 20
-        ax.set_ylim(
-            (low / margin, high * margin) if is_logarithmic else (low - margin, high + margin)
-        )
-    above = np.count_nonzero(values > ax.get_ylim()[1])
-    return f"Above the frame: {above} values, up to {np.nanmax(values):.3g}." if above else ""
 
 
 def check_horizontal(records: Records, against: str) -> None:
@@ -319,9 +181,9 @@ def curves(
     cut_off = value_axis(ax, name, drawn, 10 * start if has_ceiling else np.inf, sign)
     ax.set_xlabel(against if against != "steps" else "update" if is_probe else "step")
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=against != "seconds", steps=[1, 2, 5, 10]))
-    _legend(ax, lines, by)
+    add_legend(ax, lines, by)
     chosen = {label: settings(records, row, but=by) for label, row in shown.items() if by}
-    named = [f"{label}: {each}." for label, each in chosen.items() if each][:_MAX_LEGEND]
+    named = [f"{label}: {each}." for label, each in chosen.items() if each][:MAX_LEGEND]
     return [_bands(records), *named, cut_off]
 
 
@@ -352,7 +214,7 @@ def sensitivity(
     ax: Axes,
 ) -> list[str]:
     configs, finals = records.configs, records.final(metric)
-    positions, lines, drawn = _positions(records, name, rows, ax.xaxis), {}, []
+    positions, lines, drawn = positions_on(records, name, rows, ax.xaxis), {}, []
     for part in configs.split(rows, [by] if by else []):
         best = winners(records, sign * finals, part, name)
         x = positions[np.setdiff1d(configs.codes[name][part], [UNUSED])]
@@ -370,11 +232,11 @@ def sensitivity(
         height = np.full(len(bad), 1 - 0.03 * len(lines))
         ax.plot(bad, height, "x", color=line.get_color(), transform=ax.get_xaxis_transform())
     values = np.concatenate(drawn)
-    low, high, _ = _range(values, sign)
+    low, high, _ = usual_range(values, sign)
     # A point is left out only if it would flatten the rest.
     shown = values[values <= high + _TOLERATED_EXCESS * (high - low)]
     cut_off = value_axis(ax, metric, values, shown.max(initial=high), sign)
-    _legend(ax, lines, by)
+    add_legend(ax, lines, by)
     return [
         _bands(records),
         "Other axes are at their best." * (len(rows) * records.seeds > len(values)),
@@ -394,9 +256,9 @@ def budget(table: xr.Dataset, ax: Axes) -> list[str]:
         ax.fill_between(table.trials, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
         lines[as_text(label)] = line
     ax.set(xscale="log", xlabel="tuning trials")
-    _plain_ticks(ax.xaxis, 1, int(table.trials[-1]))
+    plain_ticks(ax.xaxis, 1, int(table.trials[-1]))
     value_axis(ax, f"expected {table.reported}", table.expected.values, np.inf, 1)
-    _legend(ax, lines if len(lines) > 1 else {})
+    add_legend(ax, lines if len(lines) > 1 else {})
     return [
         f"Chosen by {table.selected_on}. Bands are {table.level:.0%} bootstrap intervals.",
         f"No result counts as worse than {table.worst:.3g}.",

@@ -103,7 +103,7 @@ class Keeping:
             return np.ones(self.plan.configs.size, bool)
         is_kept = ~self.records.finished.all(axis=1) & (self.records.cut_at == 0)
         records = records or self.records
-        usual, usual_sign = choose_metric(records.metrics, None, None)
+        usual, usual_sign = choose_metric(records.metrics, *self.records.outline.tuned_by)
         monitor, sign = choose_metric(records.metrics, records.outline.monitor, None)
         at_best = sign * records.at_best(monitor, sign).final(monitor)
         for scores in (usual_sign * records.final(usual), at_best):
@@ -122,22 +122,18 @@ class Keeping:
             return
         store.trim_weights()
         plan, records, files = self.plan, self.records, store.files
-        is_whole = records.reached.size == files.manifest.replaced_by.count(0) * len(
-            files.manifest.seeds
-        )
+        seeds = files.manifest.seeds
+        is_whole = records.reached.size == files.manifest.replaced_by.count(0) * len(seeds)
         # A call that only reads a part of the store has a winner of no interest to the store.
         if self.keep is Keep.WINNERS and not (self._has_trained or is_whole):
             return
-        if len(files.manifest.seeds) > records.seeds and not plan.groups[0].origin:
-            plan = with_seeds(plan, files.manifest.seeds)
-            records, files = (
-                blank_records(plan),
-                dataclasses.replace(files, seeds=files.manifest.seeds),
-            )
+        if len(seeds) > records.seeds and not plan.groups[0].origin:
+            # The store's winner is that over all of its seeds.
+            plan, files = with_seeds(plan, seeds), dataclasses.replace(files, seeds=seeds)
+            records = blank_records(plan)
             for _, report in files.read(curve_files(files.directory)):
-                records.add(
-                    files.as_seen(report).at_steps(np.intersect1d(report.recorded, records.steps))
-                )
+                steps = np.intersect1d(report.recorded, records.steps)
+                records.add(files.as_seen(report).at_steps(steps))
         elif not had_results:
             return
         is_wanted = self.worth_keeping(records)[:, None] & records.finished & ~records.diverged

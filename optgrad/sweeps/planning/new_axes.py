@@ -90,11 +90,9 @@ def _with_axis(
     name: str, optimizer: Any, lacking: Manifest, having: Manifest, plan: Plan
 ) -> Manifest | None:
     """`lacking` with the value that an optimizer's rows had on the axis, if that can be told."""
-    rows = (
-        list(range(lacking.configs.size))
-        if optimizer is ALL
-        else current_rows(lacking, optimizer).tolist()
-    )
+    # The task's axes are those of replaced rows too.
+    is_for_all = optimizer is ALL
+    rows = range(lacking.configs.size) if is_for_all else current_rows(lacking, optimizer).tolist()
     if name == "steps":
         lengths = {row: (lacking.lengths[row], lacking.lengths[row]) for row in rows}
         return _filled(lacking, name, dict(lengths), having)
@@ -102,9 +100,9 @@ def _with_axis(
     if len(values) != 1 and (axis := default_of(name, optimizer, plan)):
         default = axis.labels[0], number_in(axis.values[0])
         values = {default} & values if values else {default}
-    return (
-        _filled(lacking, name, dict.fromkeys(rows, *values), having) if len(values) == 1 else None
-    )
+    if len(values) != 1:
+        return None
+    return _filled(lacking, name, dict.fromkeys(rows, *values), having)
 
 
 def aligned(

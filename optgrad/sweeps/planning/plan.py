@@ -19,6 +19,7 @@ from optgrad.sweeps.planning.hardware import Hardware
 from optgrad.sweeps.planning.task_cache import TaskCache
 from optgrad.sweeps.records.memory import Outline, Records
 from optgrad.sweeps.spec.configs import Configs, describe
+from optgrad.sweeps.spec.pruning import tuned_by
 from optgrad.sweeps.spec.settings import Settings
 from optgrad.version import __version__
 
@@ -186,5 +187,6 @@ def blank_records(plan: Plan) -> Records:
         settings.patience,
         by_row(plan, lambda group: group.examples),
         by_row(plan, lambda group: size_of(group.run.init_optimizer.outputs.optimizer)),
+        tuned_by(settings.prune and settings.prune.setting),
     )
     return Records(outline)

@@ -13,6 +13,7 @@ from optgrad.sweeps.records.blueprint import Blueprint
 from optgrad.sweeps.records.memory import Outline
 from optgrad.sweeps.spec.axis import Axis, Interval
 from optgrad.sweeps.spec.configs import Configs
+from optgrad.sweeps.spec.pruning import tuned_by
 
 FORMAT_VERSION = 2
 # What it means when each part of a configuration's identity differs.
@@ -148,6 +149,7 @@ class Manifest:
             self.settings["patience"],
             self.examples,
             [sizes[place] for place in self.blueprint_of] if sizes else None,
+            tuned_by(self.settings["prune"]),
         )
 
 

@@ -23,6 +23,7 @@ class Outline:
         lengths: The number of updates in each configuration's full run.
         steps: The steps at which runs are evaluated.
         probes: The largest shape that each probe's value has.
+        tuned_by: The `metric` and `maximize` that a search went by, which rankings default to.
         monitor: The metric by which a run's best evaluation is judged, if not the usual one.
         examples: For each configuration, (step, examples seen) wherever its batch size changes, and
             at both ends.
@@ -42,6 +43,7 @@ class Outline:
     patience: int | None = None
     examples: Sequence[Sequence[tuple[int, int]]] | None = None
     state_bytes: Sequence[float] | None = None
+    tuned_by: Sequence[Any] = (None, None)
 
     def take(self, rows: NDArray[np.intp], seeds: Sequence[int]) -> Self:
         """The outline of some rows with other seeds, and without probes."""

@@ -48,7 +48,12 @@ class Cutoff:
 
     @property
     def setting(self) -> dict[str, Any]:
-        return {"tuned by": self.metric, "maximize": self.maximize}
+        return {"tuned_by": [self.metric, self.maximize]}
+
+
+def tuned_by(setting: dict[str, Any] | None) -> Any:
+    """From a rule's `setting`, the `metric` and `maximize` of the search that it served, if any."""
+    return (setting or {}).get("tuned_by", (None, None))
 
 
 def halving(
