@@ -13,6 +13,6 @@ for name in (
     "steps",
     "matrix_methods",
     "hessians",
-    "newton",
+    "newton", "leaderboard",
 ):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -11,6 +11,8 @@ _CONSTANTS = {"true": True, "false": False, "none": None}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 # These are too short to mean true or false for any argument but a flag.
 _INITIALS = {"y": True, "t": True, "n": False, "f": False}
+# An interval of whole numbers becomes at most so many choices.
+_WHOLE_CHOICES = 8
 _KINDS = {"bool": bool, "int": int, "float": float, "str": str}
 
 
@@ -41,6 +43,8 @@ def range_of(name: str, text: str, kinds: set[type]) -> Any:
     """The logarithmic interval `low:high`, or else the `axis_values` to choose among."""
     ends = [_number(part) for part in text.split(":")]
     if len(ends) == 2 and ends[0] is not None and ends[1] is not None:
+        if kinds == {int}:
+            return _range(name, f"{text}:{_WHOLE_CHOICES}", kinds)
         return og.log_uniform(ends[0], ends[1])
     return axis_values(name, text, kinds)
 

@@ -48,6 +48,11 @@ def _contender(name: str, optimizer: Callable[..., Any], given: Any) -> Contende
         raise ValueError(
             f"The optimizer {name} does not take {unknown!r}. {suggest(unknown, known)}"
         )
+    if "warmup_steps" in own:
+        raise ValueError(
+            "Runs differ in length, so warmup_steps cannot be tuned. Take total_steps and a share "
+            "of it, and make the schedule yourself."
+        )
     ranges = {"lr": _RATES} | own
     for each in parameters:
         if (
@@ -68,7 +73,7 @@ def _contenders(optimizers: Any, baselines: Iterable[str], ranges: Any) -> dict[
         f"{name} (baseline)" if name in given else name: _known("baseline", name, OPTIMIZERS)
         for name in (_BASELINE, *_listed(baselines))
     } | given
-    if not (isinstance(ranges, Mapping) and all(isinstance(x, Mapping) for x in ranges.values())):
+    if not (isinstance(ranges, Mapping) and ranges.keys() & functions.keys()):
         ranges = dict.fromkeys(given, ranges)
     for name in ranges:
         _known("optimizer", name, functions)

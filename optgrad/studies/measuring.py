@@ -125,6 +125,10 @@ def measure(
             scale *= factor
             length = max(1, round(steps * scale))
             losses[length] = trained(length, [rate], f"steps-{length}").final(metric)[0]
+    if not baseline and speedups.steps_needed(losses, targets)[0] <= round(
+        speedups.SHORTEST * steps
+    ):
+        raise ValueError("AdamW ends as well in an eighth of the steps. Give the task fewer.")
     off_rate = trained(steps, [rate / RATE_FACTOR, rate * RATE_FACTOR], "rates").final(metric)
     return Outcome(
         best,

@@ -42,7 +42,10 @@ def point_at(ranges: Ranges, shares: NDArray[np.float64]) -> Point:
             return min(int(share * len(own.values)), len(own.values) - 1)
         exact = own.value_at(share)
         step = abs(own.value_at(share + _RESOLUTION) - exact)
-        return float(np.clip(round(exact, -int(np.floor(np.log10(step)))), own.low, own.high))
+        rounded = round(exact, -int(np.floor(np.log10(step))))
+        # A decay or a momentum must stay below 1.
+        highest = own.value_at(1 - _RESOLUTION) if own.high == 1 else own.high
+        return float(np.clip(rounded, own.low, highest))
 
     return tuple(map(value, ranges.values(), shares.tolist()))
 
@@ -152,17 +155,28 @@ class OptunaSampler:
 
         if not isinstance(sampler, optuna.samplers.BaseSampler):
             raise TypeError(f"sampler must be one of Optuna's, but is {sampler!r}.")
+        self._ranges = ranges
         self._study = optuna.create_study(sampler=copy.deepcopy(sampler))
+        # A sampler that has run out of points calls this, which raises outside `optimize`.
+        self._study.stop = lambda: None  # type: ignore[method-assign]
         self._distributions: dict[str, Any] = {
             name: FloatDistribution(own.low, own.high, log=own.is_logarithmic)
             if isinstance(own, Interval)
-            else CategoricalDistribution(range(len(own.values)))
+            else CategoricalDistribution(own.labels)
             for name, own in ranges.items()
         }
 
     def ask(self, count: int) -> list[Point]:
         self._trials = [self._study.ask(self._distributions) for _ in range(count)]
-        return [tuple(trial.params[name] for name in self._distributions) for trial in self._trials]
+        return [
+            tuple(
+                own.labels.index(trial.params[name])
+                if isinstance(own, Axis)
+                else trial.params[name]
+                for name, own in self._ranges.items()
+            )
+            for trial in self._trials
+        ]
 
     def tell(self, scores: list[float]) -> None:
         for trial, score in zip(self._trials, scores, strict=True):

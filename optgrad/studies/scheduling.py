@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import optax
+
 from optgrad.optimizers.adam import adam, adamw, ademamix, amsgrad, lamb, nadam
 from optgrad.optimizers.adaptive import adagrad, rmsprop
 from optgrad.optimizers.matrix import muon, shampoo, soap
@@ -12,6 +14,7 @@ from optgrad.optimizers.momentum import sgd
 from optgrad.optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
 from optgrad.optimizers.sign import lion
 from optgrad.transforms import schedules
+from optgrad.transforms.rate import scale_by_learning_rate
 
 _DIAGONAL = (rmsprop, adam, adamw, nadam, amsgrad, ademamix, adagrad, lion, lamb)
 _OTHERS = (muon, soap, shampoo, schedule_free_sgd, schedule_free_adamw)
@@ -65,8 +68,8 @@ def scheduled(
 ) -> Callable[..., Any]:
     """The optimizer as a function of its peak rate `lr`, its warmup and its own arguments.
 
-    The warmup is a tenth of the run. The schedule is by default a cosine, but a schedule-free
-    optimizer gets a constant, and one that asks for `total_steps` is left to make its own.
+    The warmup is a tenth of the run. The schedule is by default a cosine, but a function with
+    `schedule_free` in its name gets a constant, and one that needs `total_steps` makes its own.
     """
     rate, parameters = rate_parameter(name, optimizer), inspect.signature(optimizer).parameters
     needed = [
@@ -74,7 +77,7 @@ def scheduled(
         for x in ("warmup_steps", "total_steps")
         if x in parameters and parameters[x].default is rate.empty
     ]
-    is_free = optimizer in (schedule_free_sgd, schedule_free_adamw)
+    is_free = "schedule_free" in getattr(getattr(optimizer, "func", optimizer), "__name__", "")
     usual = "constant" if is_free else "none" if "total_steps" in needed else "cosine"
     make_schedule = SCHEDULES[schedule or usual]
 
@@ -82,10 +85,18 @@ def scheduled(
         warmup_steps = total_steps // 10 if warmup_steps is None else warmup_steps
         lengths = {"warmup_steps": warmup_steps, "total_steps": total_steps}
         others |= {each: lengths[each] for each in needed}
-        rates = make_schedule(lr, warmup_steps, total_steps)
-        if rate.kind is rate.POSITIONAL_ONLY:
-            return optimizer(rates, **others)
-        return optimizer(**{rate.name: rates}, **others)
+
+        def with_rate(value: Any) -> Any:
+            if rate.kind is rate.POSITIONAL_ONLY:
+                return optimizer(value, **others)
+            return optimizer(**{rate.name: value}, **others)
+
+        try:
+            return with_rate(make_schedule(lr, warmup_steps, total_steps))
+        except TypeError:
+            # Code such as `optax.scale(-lr)` needs a number, so the schedule scales its steps.
+            shape = make_schedule(1.0, warmup_steps, total_steps)
+            return optax.chain(with_rate(lr), scale_by_learning_rate(shape, flip_sign=False))
 
     ours = list(inspect.signature(make).parameters.values())[:-1]
     theirs = [

@@ -13,7 +13,7 @@ from optgrad.sweeps.spec.task import Task
 from optgrad.tasks import networks
 
 VERSION = 1
-# There are so many examples that no run sees one more than a few times, so none overfits.
+# There are so many examples that a run of the usual length sees each only a few times.
 _TRAINING_EXAMPLES, _HELD_OUT_EXAMPLES = 2**15, 2**11
 _EXAMPLES, _CLASSES = _TRAINING_EXAMPLES + _HELD_OUT_EXAMPLES, 10
 

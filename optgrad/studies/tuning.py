@@ -72,7 +72,7 @@ def search(
     # Every search must be asked, so this is a list and not a generator.
     while any([each.ask() for each in searches.values()]):  # noqa: C419
         limits = np.concatenate([list(each.limits.values()) for each in searches.values()])
-        rule = Cutoff(metric, maximize, limits)
+        rule = Cutoff(metric, maximize, list(pilot.settings.seeds), limits)
         plan = replanned(pilot, {label: each.space for label, each in searches.items()}, prune=rule)
         configs = dataclasses.replace(plan.configs, searched=intervals)
         plan = dataclasses.replace(plan, configs=configs)
@@ -98,6 +98,7 @@ def tune(
     steps: int,
     budget: int,
     seed: int = 0,
+    seeds: int = 1,
     metric: str | None = None,
     maximize: bool | None = None,
     sampler: Any = None,
@@ -120,6 +121,8 @@ def tune(
         steps: The length of a run.
         budget: Each optimizer spends as many updates as so many whole runs take.
         seed: Fixes the search, and is the seed of all its runs.
+        seeds: The runs of each trial, with the seeds from `seed` up. More of them keep a rate that
+            is on the edge of divergence from winning by luck, and leave fewer trials.
         metric: What to tune by. By default the validation loss, or else the training loss.
         maximize: Whether higher is better. By default this is read from the metric's name.
         sampler: One of Optuna's, to propose the points. Give it a seed of its own.
@@ -136,7 +139,8 @@ def tune(
         >>> round(best.hyperparams["learning_rate"])
         1
     """
-    budget, seed = whole_number("budget", budget), whole_number("seed", seed, 0)
+    seed, seeds = whole_number("seed", seed, 0), whole_number("seeds", seeds)
+    trials = whole_number("budget", budget, seeds) // seeds
     optimizers = optimizer if isinstance(optimizer, Mapping) else {None: optimizer}
     is_each = isinstance(ranges, Mapping) and ranges.keys() == optimizers.keys()
     given = {key: checked_ranges(ranges[key] if is_each else ranges) for key in optimizers}
@@ -145,7 +149,9 @@ def tune(
     spaces = {key: pilot_space(each) for key, each in given.items()}
     # Optimizers that share a space need not each take all of it.
     space = spaces if is_each else next(iter(spaces.values()))
-    pilot = planner.plan(task, optimizer, space, steps=steps, seeds=[seed], eval_every=eval_every)
+    pilot = planner.plan(
+        task, optimizer, space, steps=steps, seeds=range(seed, seed + seeds), eval_every=eval_every
+    )
     name, _ = choose_metric(pilot.metrics, metric, maximize)
     if name.startswith("test_"):
         raise ValueError(f"Tuning by {name!r} would tune on the test split.")
@@ -154,7 +160,7 @@ def tune(
         taken = {*taken_by(function, own), *taken_by(pilot.tasks.make_task, own)}
         own = {name: each for name, each in own.items() if name in taken}
         proposer = ThompsonSampler(own, seed) if sampler is None else OptunaSampler(own, sampler)
-        searches[label] = Search(own, proposer, budget)
+        searches[label] = Search(own, proposer, trials)
     with progress_bar(progress, OneBar, total=budget * steps * len(searches)) as bar:
-        pilot = sized_for(pilot, round_size(budget), budget)
+        pilot = sized_for(pilot, round_size(trials), budget)
         return search(pilot, searches, bar, store, Keep(keep), metric, maximize)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 from collections.abc import Mapping
@@ -75,15 +76,27 @@ class Verdict:
             )
         return found
 
-    def _line(self, name: str, task: str, logarithms: NDArray[np.float64]) -> dict[str, Any]:
-        ours, theirs = self._pairs(name)[task]
-        losses = ours.losses[ours.steps]
-        needed = speedups.steps_needed(ours.losses, theirs.targets)[0]
+    def _caveats(self, name: str, task: str) -> list[str]:
+        """What undermines an optimizer's speed-up on a task."""
+        ours, theirs = self.outcomes[name][task], self.outcomes[self.baseline][task]
+        if isinstance(theirs, str):
+            return ["not measured, since AdamW failed"]
+        if isinstance(ours, str):
+            return ["failed"]
+        needed, usual = (speedups.steps_needed(x.losses, theirs.targets)[0] for x in (ours, theirs))
         notes = {
             f"tuned to the edge of the range of {', '.join(ours.best.on_edge)}": ours.best.on_edge,
+            "against an AdamW at the edge of its range": theirs.best.on_edge and ours is not theirs,
+            "against an AdamW that does better in a shorter run": round(usual) < theirs.steps,
             f"short of the target after {speedups.LONGEST} times the steps": np.isinf(needed),
+            "at the target in the shortest run": needed <= round(speedups.SHORTEST * ours.steps),
             "diverged on a fresh seed": np.isnan(np.concatenate([*ours.losses.values()])).any(),
         }
+        return [note for note, holds in notes.items() if holds]
+
+    def _line(self, name: str, task: str, logarithms: NDArray[np.float64]) -> dict[str, Any]:
+        ours, _ = self._pairs(name)[task]
+        losses = ours.losses[ours.steps]
         settings = {k: x for k, x in ours.best.hyperparams.items() if k != "total_steps"}
         with np.errstate(invalid="ignore", divide="ignore"):
             rise = np.log(ours.off_rate / losses).mean(axis=0)
@@ -93,7 +106,7 @@ class Verdict:
             **interval_columns("loss", losses, _LEVEL),
             **_exponentiated("sensitivity", rise),
             "settings": describe(settings),
-            "note": "; ".join(note for note, holds in notes.items() if holds),
+            "note": "; ".join(self._caveats(name, task)),
         }
 
     @functools.cached_property
@@ -138,15 +151,17 @@ class Verdict:
 
     def _standing(self, name: str) -> dict[str, Any]:
         by_task, own = self._logarithms(name), self.by_task[self.by_task.optimizer == name]
-        flagged = own.task[own.note.str.contains("edge of the range")].tolist()
-        notes = {
-            "failed on": [x for x in own.task if x not in by_task],
-            "at the edge of a range on": flagged,
-        }
-        line = {"note": "; ".join(f"{k} {', '.join(tasks)}" for k, tasks in notes.items() if tasks)}
+        tasks_by_note = collections.defaultdict(list)
+        for task in self.outcomes[name]:
+            for note in self._caveats(name, task):
+                tasks_by_note[note].append(task)
+        line = {"note": "; ".join(f"{k} on {', '.join(x)}" for k, x in tasks_by_note.items())}
         if not by_task:
             return {"verdict": "failed", **line}
-        in_steps, in_seconds = np.mean(list(by_task.values()), axis=0)
+        # A failure counts as the least speed-up that is measured.
+        failure = np.full((2, self._protocol.seeds), -np.log(speedups.LONGEST))
+        failures = [failure] * len(tasks_by_note.get("failed", []))
+        in_steps, in_seconds = np.mean([*by_task.values(), *failures], axis=0)
         _, low, high = with_interval(in_steps, _LEVEL)
         return {
             "verdict": "faster" if low > 0 else "slower" if high < 0 else "tie",
@@ -160,9 +175,9 @@ class Verdict:
     def overall(self) -> pd.DataFrame:
         """A row for each optimizer, the fastest in steps first.
 
-        Speed-ups are geometric means over the tasks on which it ran, and `sensitivity` is the
-        median. `verdict` is "faster" or "slower" if the interval in steps leaves out 1, and else
-        "tie". `score` is AlgoPerf's, by seconds, and `score_steps` the same by steps.
+        Speed-ups are geometric means over tasks, in which a failure counts as 1/4. `sensitivity`
+        is the median. `verdict` is "faster" or "slower" if the interval in steps leaves out 1,
+        and else "tie". `score` is AlgoPerf's, by seconds, and `score_steps` the same by steps.
         """
         import pandas as pd
 
@@ -181,7 +196,7 @@ class Verdict:
 
         def sentence(x: Any) -> str:
             if x.verdict == "failed":
-                return f"{x.optimizer} {x.note}."
+                return f"{x.optimizer}: {x.note}."
             return (
                 f"{x.optimizer} {words[x.verdict]} tuned AdamW in steps: a speed-up of "
                 f"{x.speedup_steps:.2f} (95% interval {x.speedup_steps_low:.2f} to "

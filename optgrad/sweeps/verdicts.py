@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from optgrad.sweeps.analysis import ranking
 from optgrad.sweeps.analysis.figures import Figures
-from optgrad.sweeps.analysis.statistics import Comparison, checked_level, compared
+from optgrad.sweeps.analysis.statistics import checked_level, compared
 from optgrad.sweeps.fresh_runs import MAX_FRESH_SEEDS, FreshRuns
 from optgrad.sweeps.records.memory import Records
 from optgrad.sweeps.spec.task import whole_number
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A report lists so many of the best configurations.
 _LISTED = 20
+_SEEDS = 10
 
 
 class Verdicts(Figures):
@@ -62,7 +63,7 @@ class Verdicts(Figures):
         b: Any,
         metric: str | None = None,
         *,
-        seeds: int = 10,
+        seeds: int = _SEEDS,
         level: float = 0.95,
         maximize: bool | None = None,
         at: str = "last",
@@ -95,7 +96,12 @@ class Verdicts(Figures):
             sign * records.final(name),
             [self._rows(fixed | {"optimizer": x}) for x in (a, *rivals)],
         )
-        rows = np.array([ranking.best_row(records, scores, each, name) for each in parts])
+        for label, own in zip((a, *rivals), parts, strict=True):
+            if not len(ranking.ranked(scores, own)):
+                raise ValueError(
+                    f"{label} has no winner. {ranking.why_unranked(records, own, name)}"
+                )
+        rows = np.array([ranking.ranked(scores, each)[0] for each in parts])
         fresh, on_test = (
             self._on_fresh_seeds(rows, seeds, name, sign, at),
             f"test_{name.partition('_')[2]}",
@@ -140,8 +146,35 @@ class Verdicts(Figures):
         notes = [self.best(metric, maximize=maximize, at=at, **each).caveats for each in own]
         if seeds is not None:
             records, rows = self._on_fresh_seeds(rows, seeds, name, sign, at), np.arange(len(rows))
+        if target is not None and not records.outline.eval_every:
+            raise ValueError("The steps to a target need evaluations on the way. Pass eval_every=.")
         goal = None if target is None else (name, sign, target)
-        return tables.winners(records, rows, goal, checked_level(level)).assign(note=notes)
+        table = tables.winners(records, rows, goal, checked_level(level)).assign(note=notes)
+        for label in self._without_winner(metric, maximize, at, fixed):
+            table.loc[len(table), ["optimizer", "note"]] = label, "no healthy run"
+        return table
+
+    def _without_winner(
+        self, metric: str | None, maximize: bool | None, at: str, fixed: Mapping[str, Any]
+    ) -> list[Any]:
+        if "optimizer" not in self.axes:
+            return []
+        found = self.best_per("optimizer", metric, maximize=maximize, at=at, **fixed)
+        return [label for label, best in found.items() if best is None]
+
+    def _sentences(self, rows: NDArray[np.intp], metric: str | None, seeds: int) -> list[str]:
+        """The verdict on some winners, from fresh seeds."""
+        labels = [self._records.configs.labels(row).get("optimizer") for row in rows]
+        if len(labels) > 1:
+            return list(
+                map(repr, self.compare(labels[0], labels[1:], metric, seeds=seeds).values())
+            )
+        name, winner = self._metric(metric)[0], self.winners(metric, seeds=seeds).iloc[0]
+        mean, low, high = (winner[name + end] for end in ("", "_low", "_high"))
+        return [
+            f"The best setting is {winner.settings or 'the only one'}: its {name} is {mean:.4g} "
+            f"(95% interval {low:.4g} to {high:.4g}), on {seeds} fresh seeds."
+        ]
 
     def report(
         self,
@@ -152,8 +185,8 @@ class Verdicts(Figures):
     ) -> list[str]:
         """Write one HTML file with the verdict, the tables, the figures and the environment.
 
-        The best optimizer is compared with the others on fresh seeds, which are trained now unless
-        `compare` has done so. A loaded result that has none, or a branch, says so instead.
+        The winners are judged on fresh seeds, which are trained now unless `compare` has done so.
+        A loaded result that has none, or a branch, says so instead.
 
         Returns:
             The verdict's sentences.
@@ -162,18 +195,17 @@ class Verdicts(Figures):
 
         size, best = self._headline(metric)
         rows = self._winning_rows(metric, None, "last", {})
-        first, *rivals = [self._records.configs.labels(x).get("optimizer") for x in rows] or [None]
-        verdicts, seeds = [best], None
-        if rivals:
-            verdicts = [f"{first} leads, but has not been compared on fresh seeds. {best}"]
-            count = self._fresh.count(rows)
-            options: dict[str, Any] = {"seeds": count} if count > 1 else {}
-            with contextlib.suppress(ValueError):
-                found: dict[Any, Comparison] = self.compare(first, rivals, metric, **options)
-                verdicts, seeds = (
-                    list(map(repr, found.values())),
-                    len(found[rivals[0]].values[first]),
-                )
+        verdicts, seeds = (
+            [f"{best}. It has not been confirmed on fresh seeds." if len(rows) else best],
+            None,
+        )
+        with contextlib.suppress(ValueError):
+            known = self._fresh.count(rows) if len(rows) else 0
+            count = known if known > 1 else _SEEDS
+            verdicts, seeds = self._sentences(rows, metric, count), count
+        verdicts += [
+            f"{x} has no healthy run." for x in self._without_winner(metric, None, "last", {})
+        ]
         which = f"{seeds} fresh seeds" if seeds else "the seeds that chose them, which flatter them"
         winners = [self.winners(metric, target=target, seeds=seeds)] if len(rows) else []
         sections = [

@@ -35,7 +35,7 @@ def test_adamw_ties_with_itself_and_a_crippled_range_is_flagged(tmp_path, traine
     (_, sentence), slow = second.sentences, second.overall.iloc[-1]
     assert (slow.verdict, slow.speedup_steps, slow.score) == ("slower", pytest.approx(0.25), 0)
     assert "slow is slower than tuned AdamW" in sentence
-    assert "at the edge of a range on bowl" in sentence
+    assert "edge of the range of lr on bowl; short of the target" in sentence
     edited = og.benchmark({"adamw": lambda lr: og.sgd(0 * lr)}, store=tmp_path, **OPTIONS)
     assert edited.overall.verdict.tolist() == ["tie", "slower"]
 
@@ -50,12 +50,13 @@ def test_a_crash_on_one_task_is_reported_there_and_the_rest_go_on(tmp_path):
     assert verdict.overall.set_index("optimizer").score_steps["only_on_vectors"] == pytest.approx(
         0.5, abs=0.01
     )
+    assert verdict.overall.speedup_steps.min() == pytest.approx(0.5, abs=0.01)
     verdict.report(tmp_path / "report.html")
     assert "failed on &lt;other&gt;" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def plain_sgd(learning_rate):
-    return optax.sgd(learning_rate)
+    return optax.scale(-learning_rate)
 
 
 def test_plain_sgd_loses_on_the_language_model(tmp_path, capsys):
@@ -99,7 +100,8 @@ def test_the_suite_is_that_of_its_version():
         ({"optimizers": og.adam(0.1)}, "must be a function of learning_rate"),
         ({"optimizers": lambda lr, b: og.adam(lr, b)}, "needs 'b'"),
         ({"ranges": {"b3": [0.5]}}, "does not take 'b3'"),
-        ({"ranges": {"loin": {}}}, "no optimizer 'loin'"),
+        ({"ranges": {"lion": {}, "loin": {}}}, "no optimizer 'loin'"),
+        ({"ranges": {"warmup_steps": [5]}}, "warmup_steps cannot be tuned"),
         ({"baselines": ["moun"]}, "Did you mean 'muon'"),
         ({"tasks": ["cifar"]}, "no task 'cifar'"),
         ({"own_tasks": {"mine": BOWL}}, "a pair of a Task and"),

@@ -77,6 +77,11 @@ def test_a_winner_at_the_end_of_a_range_is_flagged_also_when_loaded(tmp_path):
     result = tune(parabola(), sgd, {"lr": og.log_uniform(1e-5, 1e-2)}, store=tmp_path)
     assert result.best().on_edge == og.load(tmp_path).best().on_edge == ("lr",)
     assert og.load(tmp_path).params() == result.params()
+    with pytest.raises(og.StoreError, match="'seeds': \\[1\\]"):
+        tune(parabola(), sgd, RATES, store=tmp_path, seed=1)
+    assert (
+        tune(parabola(), sgd, {"lr": og.log_uniform(1e-5, 1e-2)}, budget=4, seeds=2).best().on_edge
+    )
 
 
 @pytest.mark.parametrize("sampler", [None, optuna.samplers.TPESampler(seed=1, n_startup_trials=4)])
@@ -112,6 +117,11 @@ def test_the_result_ranks_by_the_metric_that_was_tuned(tmp_path):
 
 def test_few_choices_and_values_that_cannot_be_traced_are_searched_too():
     assert tune(parabola(), sgd, {"lr": [0.5, 1.0, 3.0]}).data.trial.size == 3
+    choices = {"lr": [0.5, 1.0, 3.0]}
+    assert (
+        tune(parabola(), sgd, choices, sampler=optuna.samplers.GridSampler(choices)).params() == 0
+    )
+    assert tune(parabola(), lambda m: og.sgd(0.1, m), {"m": og.uniform(0, 1)}, budget=1).is_complete
     assert tune(parabola(), og.sgd(1.0), {}).best().value == 0
     result = tune(parabola(), lambda lr: og.sgd(float(lr)), {"lr": og.uniform(0, 1)}, budget=2)
     np.testing.assert_allclose(

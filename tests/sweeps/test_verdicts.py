@@ -74,6 +74,7 @@ def test_the_level_holds_for_all_rivals_together():
         ([1.0] * 8, [2.0] * 8, -1, "b", "b beats a"),
         ([1.0] * 8, [1 + 1e-7] * 8, 1, None, "not told apart"),
         ([1.0] * 8, [np.nan] * 8, 1, "a", "b diverged on 8"),
+        ([1.0] * 8, [2.0] * 7 + [1e6], 1, "a", "b diverged on 1"),
         ([1.0] * 11 + [np.nan], [2.0] * 12, 1, None, "a diverged on 1"),
     ],
 )
@@ -139,10 +140,22 @@ def test_the_report_stands_alone_and_labels_stay_text(tmp_path):
     )
     result = sweep(task, {label: sgd, "none": og.sgd(0.0)}, SPACE, steps=3, store=tmp_path)
     (unsure,) = og.load(tmp_path).report(tmp_path / "report.html")
-    assert "has not been compared on fresh seeds" in unsure
+    assert "not been confirmed on fresh seeds" in unsure
     (sentence,) = result.report(tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
     assert sentence.startswith(f"{label} beats none")
     assert all(words in page.text for words in (sentence, "lr=0.1", jax.__version__))
     assert not {tag for tag, _ in page.tags} & {"script", "link", "a"}
     assert [x["src"][:10] for tag, x in page.tags if tag == "img"] == ["data:image"] * 4
+
+
+def test_a_lone_winner_is_confirmed_and_an_optimizer_without_one_is_named(tmp_path):
+    result = sweep(parabola(), {"sgd": sgd, "wild": og.sgd(1e30)}, SPACE, steps=4)
+    assert result.winners().note.tolist() == ["on the grid's edge in lr", "no healthy run"]
+    with pytest.raises(ValueError, match="wild has no winner"):
+        result.compare("sgd", "wild")
+    with pytest.raises(ValueError, match="Pass eval_every"):
+        result.winners(target=0.1)
+    first, second = result.report(tmp_path / "report.html")
+    assert first.startswith("The best setting is lr=0.1: its train_loss is 0.2152")
+    assert second == "wild has no healthy run."

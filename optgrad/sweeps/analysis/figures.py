@@ -53,6 +53,7 @@ class Figures(Conclusions):
         by: str | None = None,
         top: int = 5,
         against: str = "steps",
+        ranked_by: str | None = None,
         ax: Axes | None = None,
         **fixed: Any,
     ) -> Axes:
@@ -61,13 +62,18 @@ class Figures(Conclusions):
         It shows the best configuration for each value of the axis `by`, which defaults to the
         optimizer. Without either, it shows the `top` best. It is drawn `against` "steps",
         "examples", or "seconds" of training. A probe that gives arrays has a line for each entry.
+        "Best" goes by the metric `ranked_by`, or else as in `best`.
         """
         from optgrad.sweeps.analysis import drawing, plots
 
         records, by = self._records, self._by(by, fixed)
-        name = ranking.metric_name([*records.metrics, *records.probes], metric)
+        name = ranking.metric_name(
+            [*records.metrics, *records.probes], metric or self._metric(None)[0]
+        )
         rows = self._rows(fixed, *filter(None, [by]))
-        shown = plots.curves_to_show(records, self._scores(), rows, by, whole_number("top", top))
+        shown = plots.curves_to_show(
+            records, self._scores(ranked_by), rows, by, whole_number("top", top)
+        )
         plots.check_horizontal(records, against)
         ax = ax or drawing.new_axes()
         sign = ranking.direction(name) or 1
@@ -110,7 +116,7 @@ class Figures(Conclusions):
 
         configs, draw = (
             self._records.configs,
-            {"curves": functools.partial(self.plot_curves, metric)},
+            {"curves": functools.partial(self.plot_curves, metric, ranked_by=metric)},
         )
         varied = [name for name, labels in self.axes.items() if len(labels) > 1]
         for first in [name for name in varied if name != "optimizer"][:1]:

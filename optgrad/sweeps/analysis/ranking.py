@@ -29,7 +29,7 @@ class Best:
         metrics: The mean of every metric, the test split's included.
         on_edge: The axes on which it has the lowest or highest value of those it was chosen from,
             so that a better one may lie outside. A lowest value of 0 does not count, nor does an
-            infinite one. After `tune`, those on which it is within a twentieth of a range's end.
+            infinite one. After `tune`, also those on which it is within a twentieth of an end.
         next_to_divergence: The axes on which its neighbour among those values diverged.
     """
 
@@ -116,11 +116,11 @@ def best_row(
     if not len(rows):
         raise ValueError("No configuration of the sweep has these values together.")
     if not len(order):
-        raise ValueError(_why_unranked(records, rows, metric))
+        raise ValueError(why_unranked(records, rows, metric))
     return int(order[0])
 
 
-def _why_unranked(records: Records, rows: NDArray[np.intp], metric: str) -> str:
+def why_unranked(records: Records, rows: NDArray[np.intp], metric: str) -> str:
     """Why none of the rows has a final mean, and what to do about it."""
     diverged = records.diverged[rows]
     # Each row is put down to the first of these that holds for it.
@@ -181,7 +181,11 @@ def _surroundings(
         value = labels[name]
         is_at_an_end = value == values[-1] or value == values[0] != 0
         if interval := configs.searched_interval(row, name):
-            is_at_an_end = interval.is_near_an_end(value)
+            is_at_an_end = (
+                interval.is_near_an_end(value)
+                or value == values[-1]
+                or (is_at_an_end and interval.low != 0)
+            )
         if values[0] < values[-1] and is_at_an_end and not math.isinf(value):
             on_edge.append(name)
         place = int(np.flatnonzero(line == row)[0])

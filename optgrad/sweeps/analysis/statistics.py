@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 # Two runs that differ by less than this share of their values differ by rounding.
 _ROUNDING = 1e-5
+# A loss so many times the worse optimizer's median counts as divergence.
+_BLOW_UP = 100
 
 
 def checked_level(level: float) -> float:
@@ -92,12 +94,22 @@ def _paired_test(differences: NDArray[np.float64]) -> float:
     return float(stats.ttest_1samp(differences, 0).pvalue)
 
 
+def _with_blow_ups_as_nan(values: Mapping[Any, NDArray[np.float64]]) -> dict[Any, Any]:
+    """One huge loss would swamp a t test, and hide what all of the other seeds show."""
+    finite = [each[np.isfinite(each)] for each in values.values()]
+    usual = max((np.median(each) for each in finite if len(each)), default=0)
+    is_a_loss = usual > 0 and all((each >= 0).all() for each in finite)
+    limit = _BLOW_UP * usual if is_a_loss else np.inf
+    return {name: np.where(each < limit, each, np.nan) for name, each in values.items()}
+
+
 def compared(
     values: Mapping[Any, NDArray[np.float64]], metric: str, sign: int, level: float, rivals: int
 ) -> Comparison:
     """Compare two rows of paired values, as one of `rivals` such comparisons (Bonferroni)."""
     from scipy import stats
 
+    values = _with_blow_ups_as_nan(values) if sign > 0 else values
     (first, ours), (second, theirs) = values.items()
     is_healthy = np.isfinite(ours) & np.isfinite(theirs)
     is_same = np.isclose(ours, theirs, rtol=_ROUNDING, atol=0)

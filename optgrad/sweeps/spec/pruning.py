@@ -40,6 +40,7 @@ class Cutoff:
 
     metric: str | None
     maximize: bool | None
+    seeds: list[int]
     limits: NDArray[np.float64]
     rounds = 1
 
@@ -48,7 +49,7 @@ class Cutoff:
 
     @property
     def setting(self) -> dict[str, Any]:
-        return {"tuned_by": [self.metric, self.maximize]}
+        return {"tuned_by": [self.metric, self.maximize], "seeds": self.seeds}
 
 
 def tuned_by(setting: dict[str, Any] | None) -> Any:
