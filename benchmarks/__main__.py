@@ -13,6 +13,7 @@ for name in (
     "steps",
     "matrix_methods",
     "hessians",
-    "newton", "leaderboard",
+    "newton",
+    "leaderboard",
 ):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -22,6 +22,7 @@ def assert_reads_alike(actual, shown):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_links_lead_somewhere_and_the_code_prints_what_is_shown(
     page, tmp_path, monkeypatch, capsys
 ):

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 import experiments
 
+pytestmark = pytest.mark.slow
+
 
 def run(name):
     return importlib.import_module(f"experiments.{name}").run(Figure(), quick=True)

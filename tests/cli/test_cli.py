@@ -33,6 +33,7 @@ def takes_all_kinds(learning_rate, size=1, mode="on", amount: float = 1, flag=Fa
     return og.sgd(learning_rate)
 
 
+@pytest.mark.slow
 def test_the_default_sweep_tunes_four_optimizers_on_digits(tmp_path, capsys):
     assert main(["sweep", "--out", str(tmp_path)]) == 0
     output = capsys.readouterr()

@@ -224,6 +224,7 @@ def test_stacked_layers_keep_their_refreshes_periodic_and_equal_separate_ones():
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sharded_parameters_get_the_same_updates():
     code = """
 import jax, numpy as np, optgrad as og

@@ -59,6 +59,7 @@ def plain_sgd(learning_rate):
     return optax.scale(-learning_rate)
 
 
+@pytest.mark.slow
 def test_plain_sgd_loses_on_the_language_model(tmp_path, capsys):
     arguments = ["--optimizers", f"{__name__}:plain_sgd", "--tasks", "language_model"]
     assert main(["bench", *arguments, "--quick", "--budget", "8", "--out", str(tmp_path)]) == 0

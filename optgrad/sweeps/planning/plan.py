@@ -187,6 +187,6 @@ def blank_records(plan: Plan) -> Records:
         settings.patience,
         by_row(plan, lambda group: group.examples),
         by_row(plan, lambda group: size_of(group.run.init_optimizer.outputs.optimizer)),
-        tuned_by(settings.prune and settings.prune.setting),
+        tuned_by(settings.prune.setting if settings.prune else None),
     )
     return Records(outline)

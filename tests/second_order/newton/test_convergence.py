@@ -67,6 +67,7 @@ MINIMA = {
 @pytest.mark.parametrize(
     ("has_x64", "optimizer", "is_dense"), [(False, None, True), (True, optax.lbfgs(), False)]
 )
+@pytest.mark.slow
 def test_converged_only_at_a_minimum(has_x64, optimizer, is_dense, monkeypatch):
     monkeypatch.setattr(minimization, "_DENSE", 4 if is_dense else 0)
     cases, wrong = TRAPS | MINIMA, {}
@@ -122,6 +123,7 @@ def test_no_badly_conditioned_fit_converges_above_its_lowest_loss():
     assert not (fits.converged & is_above).any()
 
 
+@pytest.mark.slow
 def test_one_faint_negative_curvature_among_thousands():
     # The reflection keeps that direction off the axes, where a diagonal would give it away.
     normal = np.random.default_rng(0).standard_normal(2000)

@@ -51,6 +51,7 @@ def solver(has_x64, is_large):
 
 
 @pytest.mark.parametrize(("has_x64", "is_large"), [(False, False), (True, False), (True, True)])
+@pytest.mark.slow
 def test_newton_finds_minima_and_tells_the_truth(has_x64, is_large, monkeypatch):
     monkeypatch.setattr(trust_region, "_SMALL", 0 if is_large else 2)
     (solve, values), wrong = solver(has_x64, is_large), {}

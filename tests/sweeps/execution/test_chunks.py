@@ -183,6 +183,7 @@ def test_a_containers_memory_limits_the_workers(tmp_path, monkeypatch):
         assert og.plan(task, og.adam(), og.grid(), steps=1).hardware.workers == 1
 
 
+@pytest.mark.slow
 def test_only_one_groups_data_is_held_at_a_time():
     code = """
 import jax.numpy as jnp, numpy as np, optgrad as og
@@ -201,6 +202,7 @@ print((peak_memory() - before) / x.nbytes)
     assert float(output_of(start_python(code, JAX_PLATFORMS="cpu"))) < 4.5
 
 
+@pytest.mark.slow
 def test_stacks_of_factorizations_do_not_deadlock():
     code = """
 import jax, jax.numpy as jnp, numpy as np, optax, optgrad as og
@@ -236,6 +238,7 @@ for shape, optimizer, width in cases:
     output_of(start_python(code, JAX_PLATFORMS="cpu"))
 
 
+@pytest.mark.slow
 def test_two_devices_with_a_mesh_and_committed_constants():
     code = """
 import jax, jax.numpy as jnp, numpy as np, optgrad as og

@@ -121,6 +121,7 @@ def test_an_evaluation_that_cannot_be_cut_or_held_is_refused_with_the_mend():
         og.plan(language_task(500_000, pick), og.adam(), og.grid(), steps=1)
 
 
+@pytest.mark.slow
 def test_large_splits_are_evaluated_in_bounded_memory():
     code = """
 import jax, jax.numpy as jnp, numpy as np, optax, optgrad as og

@@ -358,12 +358,14 @@ def test_a_killed_sweep_resumes_on_another_number_of_devices(tmp_path, trained, 
     xr.testing.assert_allclose(resumed.data, stored(None, **LONG).data, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_runs_spread_over_all_devices(tmp_path):
     losses, devices = results_of(start(tmp_path, 0, devices=4))
     assert devices == 4
     np.testing.assert_allclose(losses, stored(None, **LONG).data.val_loss, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_sweep(tmp_path):
     addresses = socket.getaddrinfo(socket.gethostname(), None)
     if not all(ipaddress.ip_address(each[4][0]).is_loopback for each in addresses):
