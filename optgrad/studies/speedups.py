@@ -55,9 +55,10 @@ def pseudo_values(estimates: NDArray[Any]) -> NDArray[np.float64]:
 def ratios_to_fastest(times: NDArray[np.float64]) -> NDArray[np.float64]:
     """For times by optimizer and task, each over the task's shortest. Infinite for a failure."""
     times = np.fmin(times, np.inf)
-    return np.divide(
+    ratios = np.divide(
         times, times.min(axis=0), out=np.full(times.shape, np.inf), where=np.isfinite(times)
     )
+    return np.asarray(ratios)
 
 
 def score(ratios: NDArray[np.float64]) -> NDArray[np.float64]:

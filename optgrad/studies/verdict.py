@@ -71,9 +71,8 @@ class Verdict:
                 for x in (ours, theirs)
             )
             in_steps = speedups.pseudo_values(np.log(usual / own))
-            found[task] = in_steps + np.log(
-                [[1], [theirs.seconds_per_step / ours.seconds_per_step]]
-            )
+            of_a_step = np.log(theirs.seconds_per_step / ours.seconds_per_step)
+            found[task] = np.array([in_steps, in_steps + of_a_step])
         return found
 
     def _caveats(self, name: str, task: str) -> list[str]:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from optgrad.sweeps.records.files import replacing
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 90em; margin: 2em auto; padding: 0 1em }
 .verdict { font-size: 1.1em; background: #eef3fa; border-left: 4px solid #27b; padding: .6em 1em }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9em; font-variant-numeric: tabular-nums }
@@ -25,6 +25,8 @@ img { max-width: 100%; vertical-align: top }
 """
 # A large number up to this is written out.
 _LARGEST_COUNT = 1e12
+# An interval stays on one line.
+_UNBROKEN = "\N{NO-BREAK SPACE}"
 _DPI = 144
 _CSS_PIXELS_PER_INCH = 84
 
@@ -46,12 +48,12 @@ def _cell(digits: int, value: Any) -> str:
     return str(value)
 
 
-def readable(table: pd.DataFrame, digits: int) -> pd.DataFrame:
+def readable(table: pd.DataFrame, digits: int, space: str = " ") -> pd.DataFrame:
     """The table as text, with each interval in its figure's cell, and without empty columns."""
     text = table.astype(object).map(functools.partial(_cell, digits))
     for name in (x for x in table if {f"{x}_low", f"{x}_high"} <= set(table)):
         low, high = text.pop(f"{name}_low"), text.pop(f"{name}_high")
-        text[name] += (" (" + low + " to " + high + ")").where(low != high, "")
+        text[name] += (" (" + low + f"{space}to{space}" + high + ")").where(low != high, "")
     return text.loc[:, (text != "").any()]
 
 
@@ -70,7 +72,8 @@ def _image(name: str, figure: Figure) -> str:
 def _section(section: Section) -> list[str]:
     with pd.option_context("display.max_colwidth", None):
         tables = [
-            readable(each, section.digits).to_html(index=False, border=0) for each in section.tables
+            readable(each, section.digits, _UNBROKEN).to_html(index=False, border=0)
+            for each in section.tables
         ]
     return [
         f"<h2>{html.escape(section.heading)}</h2>",

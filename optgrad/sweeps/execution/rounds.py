@@ -21,7 +21,8 @@ def _survivors(
     """The configurations that go on, of those that are still alive, judged at `steps`."""
     metric, sign = choose_metric(records.metrics, prune.metric, prune.maximize)
     scores, kept = sign * records.at(metric, steps), np.zeros_like(alive)
-    has_failed = (records.diverged & (records.diverged_at <= steps[:, None])).any(axis=1)
+    failed_by_then = records.diverged & (records.diverged_at <= steps[:, None])
+    has_failed = np.asarray(failed_by_then.any(axis=1))
     if isinstance(prune, Cutoff):
         return np.asarray(alive & ~has_failed & ~(mean_over_seeds(scores) > prune.limits))
     for rows in records.configs.by_optimizer(np.flatnonzero(alive)):
