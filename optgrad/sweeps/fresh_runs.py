@@ -68,8 +68,8 @@ class FreshRuns:
             return self._so_far(rows, count)
         if not self.plan:
             raise ValueError(
-                f"The store has these winners on {self.count(rows)} fresh seeds, and a loaded "
-                "result has no code to train more. Repeat the sweep's call, and ask its result."
+                f"The store has {self.count(rows)} fresh seeds for this, and a loaded result has "
+                "no code to train more. Repeat the sweep's call, and ask its result."
             )
         if self.plan.groups[0].origin:
             raise ValueError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -92,20 +91,15 @@ class Verdicts(Figures):
         if not rivals or len({a, *rivals}) <= len(rivals):
             raise ValueError(f"compare needs different optimizers, but got {a!r} and {b!r}.")
         records, name, sign = self._chosen_by(metric, maximize, at)
-        scores, parts = (
-            sign * records.final(name),
-            [self._rows(fixed | {"optimizer": x}) for x in (a, *rivals)],
-        )
-        for label, own in zip((a, *rivals), parts, strict=True):
-            if not len(ranking.ranked(scores, own)):
-                raise ValueError(
-                    f"{label} has no winner. {ranking.why_unranked(records, own, name)}"
-                )
-        rows = np.array([ranking.ranked(scores, each)[0] for each in parts])
-        fresh, on_test = (
-            self._on_fresh_seeds(rows, seeds, name, sign, at),
-            f"test_{name.partition('_')[2]}",
-        )
+        scores, rows = sign * records.final(name), []
+        for label in (a, *rivals):
+            own = self._rows(fixed | {"optimizer": label})
+            if not len(order := ranking.ranked(scores, own)):
+                reason = ranking.why_unranked(records, own, name)
+                raise ValueError(f"{label} has no winner. {reason}")
+            rows.append(order[0])
+        fresh = self._on_fresh_seeds(np.array(rows), seeds, name, sign, at)
+        on_test = f"test_{name.partition('_')[2]}"
         judged_by = on_test if on_test in fresh.metrics else name
         ours, *theirs = fresh.final(judged_by)
         found = {
@@ -195,14 +189,14 @@ class Verdicts(Figures):
 
         size, best = self._headline(metric)
         rows = self._winning_rows(metric, None, "last", {})
-        verdicts, seeds = (
-            [f"{best}. It has not been confirmed on fresh seeds." if len(rows) else best],
-            None,
-        )
-        with contextlib.suppress(ValueError):
-            known = self._fresh.count(rows) if len(rows) else 0
-            count = known if known > 1 else _SEEDS
-            verdicts, seeds = self._sentences(rows, metric, count), count
+        verdicts, seeds = [best], None
+        if len(rows):
+            known = self._fresh.count(rows)
+            try:
+                count = known if known > 1 else _SEEDS
+                verdicts, seeds = self._sentences(rows, metric, count), count
+            except ValueError as error:
+                verdicts = [f"{best} has not been confirmed on fresh seeds. {error}"]
         verdicts += [
             f"{x} has no healthy run." for x in self._without_winner(metric, None, "last", {})
         ]

@@ -1,4 +1,6 @@
+import shutil
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -121,6 +123,12 @@ def test_the_schedule_goes_to_the_learning_rate(tmp_path, monkeypatch):
 def test_values_are_of_the_kind_that_the_argument_takes(axis, expected):
     axes = commands._axes([axis], og.tasks.moons, [scheduled("all", takes_all_kinds)])
     assert repr(axes[axis.partition("=")[0].strip()]) == repr(expected)
+
+
+def test_a_version_1_store_gets_a_report(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "sweeps/records/store-v1", tmp_path / "old")
+    assert main(["report", str(path)]) == 0
+    assert "lr=0.5" in (path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_sweep_where_everything_diverges_fails(tmp_path, capsys):
